@@ -1,0 +1,1 @@
+"""Federated learning of Neural ODEs, with aggregation as feedback control."""

@@ -1,0 +1,1 @@
+"""Comparing, tuning, linearising and reporting runs."""

@@ -1,0 +1,1 @@
+"""The control theory of learning. Nothing here knows of federation."""

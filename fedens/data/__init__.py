@@ -1,0 +1,1 @@
+"""Sources, partitions and scaling: from files to each client's encoded rows."""

@@ -1,0 +1,49 @@
+"""Encoded rows, as models and trainers see them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a model must map: an input of `shape` to an output of `output_shape`.
+
+    For "classification" the outputs are logits and a target is a class index. The other kinds
+    have float targets of `output_shape`. "quadratic" rows are x = √h and y = √h·optimum, so
+    that the model θ⊙x has the loss ½Σh(θ − optimum)². "trajectories" map a start of shape
+    (dim,) to the states at evenly spaced later times, (times, dim).
+    """
+
+    kind: Literal["classification", "quadratic", "trajectories"]
+    shape: tuple[int, ...]  # (features,) or (channels, height, width)
+    output_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of several clients, end to end. Client k holds offsets[k]:offsets[k + 1]."""
+
+    x: Tensor  # (rows, *task.shape), float32, contiguous, scaled
+    y: Tensor  # (rows,) int64 classes, or (rows, *task.output_shape) float32
+    offsets: Indices  # (clients + 1,)
+
+    def sizes(self, positions: Indices) -> Indices:
+        return self.offsets[positions + 1] - self.offsets[positions]
+
+    def to(self, device: str) -> "Rows":
+        return Rows(self.x.to(device), self.y.to(device), self.offsets)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The clients that one worker holds. All three splits list them in the same order."""
+
+    train: Rows
+    validation: Rows
+    test: Rows  # empty where the source's own test set stays central

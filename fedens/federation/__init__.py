@@ -1,0 +1,1 @@
+"""Workers, schedules and the run folder: a federation on any backend."""

@@ -1,0 +1,50 @@
+"""What travels between the server and a worker, and what is stored: named arrays and JSON."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+Arrays = dict[str, Tensor]
+
+# safetensors can read its own metadata only from a file, so the JSON rides as an array.
+_INFO = ".info"
+
+
+@dataclass(frozen=True)
+class Message:
+    """Arrays and JSON. Neither side changes a message's arrays in place."""
+
+    arrays: Arrays = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        """The message as safetensors: decoding it cannot run code."""
+        text = np.frombuffer(bytearray(json.dumps(self.info).encode()), dtype=np.uint8)
+        # safetensors refuses arrays that share memory, as a model and its filtered copy may.
+        arrays = {
+            name: array.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, array in self.arrays.items()
+        }
+        return safetensors.torch.save({**arrays, _INFO: torch.from_numpy(text)})
+
+    @classmethod
+    def from_bytes(cls, encoded: bytes) -> Self:
+        arrays = safetensors.torch.load(encoded)
+        info = json.loads(arrays.pop(_INFO).numpy().tobytes())
+        return cls(arrays, info)
+
+
+def nest(prefix: str, arrays: Arrays) -> Arrays:
+    """`arrays` under the names `prefix/name`, to share one message with other groups."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def unnest(prefix: str, arrays: Arrays) -> Arrays:
+    """The group that `nest` put under `prefix`."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}

@@ -1,0 +1,1 @@
+"""Vector fields, their flows, the classifiers built on them, and plain baselines."""

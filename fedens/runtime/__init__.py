@@ -1,0 +1,1 @@
+"""Backends, which carry calls to workers. Only this package imports Ray and Flower."""

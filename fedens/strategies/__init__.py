@@ -1,0 +1,1 @@
+"""Strategies: controllers of the ensemble of clients, composed from parts."""

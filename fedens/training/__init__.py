@@ -1,0 +1,1 @@
+"""Local plans, and the trainers that carry them out."""

@@ -1,0 +1,25 @@
+"""The order in which a client visits its rows. All trainers take it from here."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from fedens.data.rows import Indices
+from fedens.randomness import mix
+
+_mix = numba.njit(mix, inline="always")
+
+
+@numba.njit(nogil=True, cache=True)
+def shuffle(order: Indices, key: np.uint64, epoch: int) -> None:
+    """Fill `order` with the permutation of its indices that belongs to (key, epoch)."""
+    epoch_key = _mix(key ^ np.uint64(epoch))
+    for row in range(len(order)):
+        # Inside-out Fisher–Yates. The modulo's bias is below rows / 2⁶⁴.
+        other = np.int64(_mix(epoch_key ^ np.uint64(row)) % np.uint64(row + 1))
+        order[row] = order[other]
+        order[other] = row
+
+
+def steps_per_epoch(sizes: NDArray[np.int64], batch_size: int) -> Indices:
+    return -(-sizes // batch_size)
