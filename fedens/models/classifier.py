@@ -1,5 +1,6 @@
 """The Neural ODE classifier."""
 
+import torch
 from torch import Tensor, nn
 
 from fedens.models.fields import uniform_parameter
@@ -26,14 +27,31 @@ class NeuralODE(nn.Module):
     """logits = head(x(T)), where x(0) is the encoded input followed by `augment` zeros.
 
     Without an encoder, `encoder` is `nn.Flatten`.
+
+    With `turnpike` it is trained on the mean loss along its path (Geshkovski and Zuazua), so the
+    state arrives early, and predictions stop after `exit_step` steps. That is a buffer, so that
+    it is saved with the model; it starts at the last step.
     """
 
-    def __init__(self, encoder: nn.Module, flow: Flow, head: Affine, augment: int = 0) -> None:
+    exit_step: Tensor
+
+    def __init__(
+        self, encoder: nn.Module, flow: Flow, head: Affine, augment: int = 0, turnpike: bool = False
+    ) -> None:
         super().__init__()
         self.encoder, self.flow, self.head, self.augment = encoder, flow, head, augment
+        self.turnpike = turnpike
+        if turnpike:
+            self.register_buffer("exit_step", torch.tensor(flow.steps_taken))
 
     def embed(self, x: Tensor) -> Tensor:
-        return nn.functional.pad(self.encoder(x), (0, self.augment))
+        state = self.encoder(x)
+        return nn.functional.pad(state, (0, self.augment)) if self.augment else state
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.flow(self.embed(x)))
+        return self.head(self.flow(self.embed(x), int(self.exit_step) if self.turnpike else None))
+
+    def logits_along_path(self, x: Tensor) -> Tensor:
+        """The logits after each step: (steps taken, rows, classes)."""
+        states = self.flow.path(self.embed(x))[1:]
+        return self.head(states.flatten(0, 1)).unflatten(0, states.shape[:2])

@@ -1,0 +1,60 @@
+"""The `[model]` table."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedens.errors import InputError, unknown
+from fedens.models.fields import ACTIVATIONS
+from fedens.models.flow import SOLVERS
+from fedens.settings import Section
+from fedens.usercode import is_reference
+
+NEURAL_ODES = ("sanode", "node", "autonomous", "anode")
+MODELS = (*NEURAL_ODES, "mlp", "cnn", "resnet18")
+
+
+class ModelSettings(Section):
+    name: str = "sanode"  # or "file.py:factory"
+    dim: int = Field(32, ge=1, le=8192)  # of the encoded input
+    width: int = Field(64, ge=1, le=65_536)
+    layers: int = Field(2, ge=1, le=256)  # the pieces of `node`, or the hidden layers of `mlp`
+    activation: str = "relu"
+    encoder: Literal["linear", "none", "conv"] = "linear"
+    augment: int | None = Field(None, ge=0, le=8192)  # by default 8 for `anode`, else 0
+    field: str | None = None  # "file.py:Name", in place of the built-in vector field
+    known_field: str | None = None  # "file.py:f", to which the learned field is added
+    turnpike: bool = False
+
+    horizon: float = Field(1.0, gt=0, le=1e6)
+    solver: str = "rk4"
+    steps: int = Field(2, ge=1, le=1000)
+    adjoint: bool = False
+    rtol: float = Field(1e-3, ge=0, lt=1)
+    atol: float = Field(1e-4, gt=0)
+    max_steps: int = Field(1000, ge=1, le=1_000_000)
+
+    @field_validator("encoder", mode="before")
+    @classmethod
+    def _accept_a_switch(cls, value: Any) -> Any:
+        return ("linear" if value else "none") if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.name not in MODELS and not is_reference(self.name):
+            raise unknown("model", self.name, (*MODELS, "file.py:factory"))
+        if self.solver not in SOLVERS:
+            raise unknown("solver", self.solver, SOLVERS)
+        if self.activation not in ACTIVATIONS:
+            raise unknown("activation", self.activation, ACTIVATIONS)
+        for key in ("field", "known_field"):
+            reference = getattr(self, key)
+            if reference is not None and not is_reference(reference):
+                raise InputError(f"model.{key} is {reference!r}. Write it as 'file.py:Name'.")
+        for key in ("field", "known_field", "turnpike", "adjoint"):
+            if getattr(self, key) and self.name not in NEURAL_ODES:
+                raise InputError(
+                    f"model.{key} has no effect on {self.name!r}. Remove it, or choose a "
+                    f"Neural ODE: {', '.join(NEURAL_ODES)}."
+                )
+        return self

@@ -1,0 +1,177 @@
+"""The trainer that serves any model and solver, one client at a time."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedens.data.rows import Indices, Task
+from fedens.errors import DivergedError, InputError
+from fedens.models.layout import Layout
+from fedens.training.descent import Descent, rows_of
+from fedens.training.feed import Feed, on_device
+from fedens.training.noise import crop_and_flip
+from fedens.training.plan import Members, Plan, Trained
+from fedens.training.replica import Replica
+from fedens.training.settings import LocalSettings
+from fedens.training.trial import traits_of
+
+PASS_BYTES = 16 << 20  # of activations, in one pass of `gradient` or `predict`
+NO_KEY = np.zeros(1, np.uint64)
+
+# torchdiffeq reports these by assertions, whose messages start as follows.
+SOLVER_FAILURES = {
+    "underflow in dt": (
+        "the adaptive solver's step size underflowed, so the flow is too stiff or has diverged. "
+        "Lower local.lr, or use a fixed-grid solver such as rk4."
+    ),
+    "non-finite values in state": "the solver met a state that is not finite. Lower local.lr.",
+    "max_num_steps exceeded": (
+        "the adaptive solver reached its step cap. Lower local.lr, loosen model.rtol and "
+        "model.atol, or raise model.max_steps."
+    ),
+}
+
+
+class SolverError(DivergedError):
+    """A solver gave up on the client at index `member` of a cohort; `cause` ends with a remedy."""
+
+    def __init__(self, member: int, cause: str) -> None:
+        super().__init__(member, cause)
+        self.member, self.cause = member, cause
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+class LoopTrainer:
+    """See `Trainer`. `gradient`, like `predict`, runs the model in evaluation mode."""
+
+    name = "loop"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        local: LocalSettings,
+        *,
+        device: str = "cpu",
+        augment: bool = False,
+    ) -> None:
+        if augment and len(task.shape) != 3:
+            raise InputError(
+                f"Augmentation needs images, and these rows have the shape {task.shape}. Turn it off."
+            )
+        self.model, self.task, self.local = copy.deepcopy(model), task, local
+        self.device, self.augment = torch.device(device), augment
+        self.layout, self.traits = Layout.of_parameters(model), traits_of(model, task)
+        self._keyed = augment or self.traits.drops_out or self.traits.draws
+        self._pass_rows = max(1, PASS_BYTES // self.traits.row_bytes)
+        self._thread = threading.local()
+
+    def client_bytes(self) -> int:
+        # Its change, its mean gradient, its start and its offset.
+        return 4 * (4 * self.layout.size + Layout.of_buffers(self.model).size)
+
+    def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
+        clients = len(members.positions)
+        trained = Trained(
+            delta=self._zeros(clients, self.layout.size),
+            loss=self._zeros(clients),
+            nfe=np.zeros(clients, np.int64),
+            buffers=self._zeros(clients, buffers.shape[-1]).copy_(buffers),
+            mean_gradient=self._zeros(clients, self.layout.size) if plan.track_gradient else None,
+        )
+        self._train(members, plan, np.flatnonzero(plan.steps), trained)
+        return trained
+
+    def gradient(self, members: Members, params: Tensor, buffers: Tensor) -> Tensor:
+        gradients = self._zeros(len(members.positions), self.layout.size)
+        self._differentiate(members, params, buffers, np.arange(len(gradients)), gradients)
+        return gradients
+
+    def predict(self, x: Tensor, params: Tensor, buffers: Tensor) -> Tensor:
+        replica = self._replica()
+        replica.prepare(training=False)
+        outputs = self._zeros(len(x), *self.task.output_shape)
+        with torch.no_grad(), _blaming(0):
+            replica.load(params, buffers)
+            for first in range(0, len(x), self._pass_rows):
+                span = slice(first, first + self._pass_rows)
+                # A copy, because a model may change its input in place.
+                outputs[span] = replica.outputs(x[span].to(self.device, copy=True), NO_KEY)
+        return outputs
+
+    def _train(self, members: Members, plan: Plan, chosen: Indices, trained: Trained) -> None:
+        """Fill in the rows `chosen` of `trained`."""
+        for member in chosen.tolist():
+            with _blaming(member):
+                self._train_one(members, plan, member, trained)
+
+    def _train_one(self, members: Members, plan: Plan, member: int, trained: Trained) -> None:
+        replica, rows, alone = self._replica(), members.rows, np.array([member])
+        solver_steps = None if plan.solver_steps is None else int(plan.solver_steps[member])
+        replica.prepare(training=True, solver_steps=solver_steps)
+        start = rows_of(plan.start, alone)[0].to(self.device)
+        replica.load(start, trained.buffers[member])
+        feed = Feed(members, alone, self.local.batch_size, plan.first_epoch)
+        descent = Descent(replica.params[None], plan, alone, self.local, self.layout)
+        gradient, loss = torch.empty_like(descent.y), trained.loss[member]
+        evaluations, steps = replica.evaluations(), int(plan.steps[member])
+
+        for step in range(steps):
+            indices, lengths = feed.batches(step, 1)
+            batch = on_device(indices[0, : lengths[0]], self.device)
+            x, y = rows.x.index_select(0, batch), rows.y.index_select(0, batch)
+            key = feed.keys(step, 1) if self._keyed else NO_KEY
+            if self.augment:
+                x = crop_and_flip(x[None], key)[0]
+            loss += replica.backward(x, y, key, out=gradient[0])
+            descent.step(gradient)
+
+        torch.sub(replica.params, start, out=trained.delta[member])
+        loss /= int(feed.rows_seen(plan.steps[alone])[0])
+        trained.nfe[member] = replica.evaluations() - evaluations
+        replica.store_buffers(trained.buffers[member])
+        if trained.mean_gradient is not None and descent.gradient_sum is not None:
+            trained.mean_gradient[member] = descent.gradient_sum[0] / steps
+
+    def _differentiate(
+        self, members: Members, params: Tensor, buffers: Tensor, chosen: Indices, out: Tensor
+    ) -> None:
+        """Add their full gradients to the rows `chosen` of `out`."""
+        replica, rows, part = self._replica(), members.rows, self._zeros(self.layout.size)
+        replica.prepare(training=False)
+        for member in chosen.tolist():
+            alone, position = np.array([member]), members.positions[member]
+            replica.load(rows_of(params, alone)[0], rows_of(buffers, alone)[0])
+            first, end = rows.offsets[position : position + 2].tolist()
+            for row in range(first, end, self._pass_rows):
+                span = slice(row, min(row + self._pass_rows, end))
+                with _blaming(member):
+                    key = members.keys[alone]
+                    replica.backward(rows.x[span].clone(), rows.y[span], key, part, end - first)
+                out[member] += part
+
+    def _replica(self) -> Replica:
+        if not hasattr(self._thread, "replica"):
+            self._thread.replica = Replica(self.model, self.task, self.traits, self.device)
+        return self._thread.replica
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+
+@contextmanager
+def _blaming(member: int) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        for start, cause in SOLVER_FAILURES.items():
+            if str(error).startswith(start):
+                raise SolverError(member, cause) from None
+        raise
