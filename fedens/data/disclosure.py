@@ -1,0 +1,66 @@
+"""All that clients tell the server about their rows. Nothing rests on fewer than `min_count`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedens.data.coded import Coded
+from fedens.data.columns import Column, Table, content_of, is_missing, key_of
+from fedens.data.limits import MAX_CATEGORIES
+from fedens.data.rows import Indices
+from fedens.data.scaling import Moments
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """The rule, for rows whose clients are `owners`."""
+
+    owners: Indices
+    min_count: int
+
+    def allowed(self, rows: Mask) -> Mask:
+        """Those of `rows` whose client has enough of them."""
+        if self.min_count <= 1:
+            return rows
+        return rows & (np.bincount(self.owners, weights=rows) >= self.min_count)[self.owners]
+
+    def counts(self, column: Coded, rows: Mask) -> dict[Any, int]:
+        """How often each value occurs in `rows`, at the clients that hold it often enough."""
+        rows = rows & (column.codes >= 0)
+        codes, weights = column.codes[rows], None
+        if self.min_count > 1:
+            pairs = self.owners[rows] * len(column.values) + codes
+            pairs, sizes = np.unique(pairs, return_counts=True)
+            codes, weights = pairs % max(len(column.values), 1), sizes * (sizes >= self.min_count)
+        totals = np.bincount(codes, weights)
+        return {column.values[code]: int(totals[code]) for code in np.flatnonzero(totals)}
+
+    def table_report(self, table: Table, train: Mask, declared: Collection[str]) -> dict[str, Any]:
+        """The names of `table`'s columns, and sums over its `train` rows, for `schema.decide`."""
+        columns: dict[str, dict[str, Any]] = {
+            key_of(name): {**self._column_report(column, train), "declared": name in declared}
+            for name, column in table.columns.items()
+        }
+        columns |= {key_of(name): {"ignored": reason} for name, reason in table.ignored.items()}
+        return {
+            "layout": table.layout,
+            "label": table.label,
+            "contents": table.contents(),
+            "columns": columns,
+        }
+
+    def _column_report(self, column: Column, train: Mask) -> dict[str, Any]:
+        missing = is_missing(column)
+        report: dict[str, Any] = {"missing": int(self.allowed(train & missing).sum())}
+        if isinstance(column, Coded):
+            counts = self.counts(column, train)
+            report |= {"too_many": True} if len(counts) > MAX_CATEGORIES else {"categories": counts}
+        elif content_of(column) == "numbers":
+            values = column[self.allowed(train & ~missing), None]
+            report["moments"] = Moments.of(values).to_tensor().tolist()
+        return report

@@ -1,0 +1,23 @@
+"""The largest inputs that are accepted. Each is checked before the work that it would slow."""
+
+from fedens.errors import InputError
+
+MAX_CLIENTS = 10_000_000
+MAX_CLASSES = 1_000
+MAX_CATEGORIES = 1_000  # of one column
+MAX_COLUMNS = 10_000  # of a table, as read and as encoded
+MAX_WHITENED_FEATURES = 4_096
+MAX_TEXT_BYTES = 2**30  # a CSV, JSON or Parquet file
+MAX_WORKBOOK_BYTES = 2**28  # an .xlsx file, unpacked
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse to build `what` if its `size` in bytes is over half of this machine's memory."""
+    import psutil
+
+    allowed = psutil.virtual_memory().total / 2
+    if size > allowed:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is half of this machine's "
+            f"memory, {allowed / 2**30:,.1f} GiB. {remedy}"
+        )

@@ -1,0 +1,117 @@
+"""What the clients agreed on: the task, its classes, and how raw rows become a model's inputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedens.data.coded import Coded
+from fedens.data.columns import Table, check_fit
+from fedens.data.limits import require_memory
+from fedens.data.records import Records
+from fedens.data.rows import Indices, Task
+from fedens.data.scaling import Scaler, Scaling
+from fedens.data.schema import Schema
+from fedens.data.settings import DataSettings, Label
+from fedens.data.wording import listed
+from fedens.errors import InputError
+from fedens.message import Message
+
+_BLOCK_VALUES = 2**17  # few enough to stay in cache between the passes over a block
+_LEAST_BLOCK_ROWS = 256
+
+
+def blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices that cover `rows` rows, at least one, so that no pass copies all of them."""
+    step = max(_BLOCK_VALUES // width, _LEAST_BLOCK_ROWS)
+    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    task: Task
+    classes: list[Label]  # as they were spelt; empty unless the task is classification
+    scaling: Scaling
+    schema: Schema | None  # for a table
+    reading: DataSettings  # the settings under which further files are read
+
+    def to_message(self) -> Message:
+        info = {
+            "task": vars(self.task),
+            "classes": self.classes,
+            "schema": self.schema and self.schema.to_json(),
+            "reading": self.reading.model_dump(mode="json", exclude_defaults=True),
+        }
+        return Message(self.scaling.arrays(), info)
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        info, task = message.info, message.info["task"]
+        return cls(
+            Task(task["kind"], tuple(task["shape"]), tuple(task["output_shape"])),
+            info["classes"],
+            Scaling(**message.arrays),
+            info["schema"] and Schema.from_json(info["schema"]),
+            DataSettings(**info["reading"]),
+        )
+
+    def scaler(self) -> nn.Module:
+        """The module that turns `encode(source, scaled=False)` into `encode(source)`."""
+        return Scaler(self.scaling, self.task.shape)
+
+    def encode(self, source: Any, scaled: bool = True) -> Tensor:
+        """Inputs for each row of a path, DataFrame or array, which needs no labels.
+
+        Unscaled inputs keep the precision that they came with, which for a table is float64.
+        """
+        from fedens.data.unlabelled import read_inputs
+
+        x = read_inputs(source, self.task.shape, self.schema, self.reading)
+        rows = np.arange(len(x))
+        if scaled:
+            return self.inputs(x, rows)
+        return self._unscaled(x, rows).reshape(-1, *self.task.shape)
+
+    def encode_test(self, test: Records) -> tuple[Tensor, Tensor]:
+        """The inputs and targets of a source's own test set."""
+        if self.schema is not None and isinstance(test.x, Table):
+            expected: dict[str, Any] = {
+                feature.name: {"numeric": "numbers", "categorical": "text"}.get(feature.kind)
+                for feature in self.schema.features
+            }
+            check_fit({"(training set)": expected, "test set": test.x.contents()})
+        if isinstance(test.y, Coded) and (unseen := set(test.y.values) - set(self.classes)):
+            raise InputError(
+                f"The test set has labels that no client has: {listed(sorted(unseen, key=str))}. "
+                "Correct them with data.label_map, or list every class in data.classes."
+            )
+        rows = np.arange(len(test))
+        return self.inputs(test.x, rows), self.targets(test.y, rows)
+
+    def inputs(self, x: NDArray[Any] | Table, rows: Indices) -> Tensor:
+        """The scaled inputs of these `rows`, of shape (rows, *task.shape)."""
+        width = math.prod(self.task.shape)
+        what = f"{len(rows):,} rows of {width:,} features"
+        require_memory(4 * len(rows) * width, what, "Use fewer rows, or fewer features.")
+        inputs = torch.empty(len(rows), width)
+        # A table costs a step of Python for each column of each block, so its blocks are longer.
+        for block in blocks(len(rows), width if self.schema is None else 32):
+            inputs[block] = self.scaling(self._unscaled(x, rows[block]))
+        return inputs.reshape(-1, *self.task.shape)
+
+    def targets(self, y: Coded | NDArray[np.float32], rows: Indices) -> Tensor:
+        """The targets of these `rows`. A label that is none of the classes gives −1."""
+        if isinstance(y, Coded):
+            return torch.from_numpy(y[rows].positions_in(self.classes).astype(np.int64))
+        return torch.from_numpy(y[rows])
+
+    def _unscaled(self, x: NDArray[Any] | Table, rows: Indices) -> Tensor:
+        if isinstance(x, Table):
+            assert self.schema is not None
+            return torch.from_numpy(self.schema.encode(x[rows].by_key(), len(rows)))
+        return torch.from_numpy(x[rows].reshape(len(rows), math.prod(self.task.shape)))

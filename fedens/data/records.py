@@ -1,0 +1,129 @@
+"""Rows as they were read, before the clients have agreed on how to encode them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedens.data.coded import Coded
+from fedens.data.columns import Table
+from fedens.data.rows import Indices
+from fedens.errors import InputError
+from fedens.message import Message
+
+Kind = Literal["classification", "quadratic", "trajectories"]
+
+
+@dataclass(frozen=True)
+class Records:
+    x: NDArray[Any] | Table  # (rows, features) or (rows, channels, height, width)
+    y: Coded | NDArray[np.float32]  # labels, or the targets of the other kinds
+    kind: Kind = "classification"
+    pixel_max: float = 1.0  # what scaling "none" divides by
+    noisy: Coded | None = None  # the labels that training and validation see, if not y
+
+    @staticmethod
+    def join(parts: Mapping[str, "Records"]) -> "Records":
+        """The records of several clients, end to end."""
+        name, first = next(iter(parts.items()))
+        for client, part in parts.items():
+            if part.form() != first.form():
+                raise InputError(
+                    f"Client {client!r} holds {part.form()}, but {name!r} holds {first.form()}. "
+                    "Give every client rows of the same form."
+                )
+        xs: dict[str, Any] = {client: part.x for client, part in parts.items()}
+        ys: list[Any] = [part.y for part in parts.values()]
+        return replace(
+            first,
+            x=Table.join(xs) if isinstance(first.x, Table) else np.concatenate(list(xs.values())),
+            y=Coded.join(ys) if isinstance(first.y, Coded) else np.concatenate(ys),
+        )
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Indices) -> "Records":
+        noisy = None if self.noisy is None else self.noisy[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], noisy=noisy)
+
+    def form(self) -> str:
+        """In words, all that two sets of rows must share to train one model."""
+        if isinstance(self.x, Table):
+            return "a table"
+        pixels = f" with pixels up to {self.pixel_max:g}" if self.pixel_max != 1 else ""
+        targets = "" if isinstance(self.y, Coded) else f" and targets of shape {self.y.shape[1:]}"
+        return f"inputs of shape {self.x.shape[1:]}{pixels}{targets}"
+
+    def parts(self) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+        """Everything in these records, as named arrays and JSON."""
+        info: dict[str, Any] = {"kind": self.kind, "pixel_max": self.pixel_max}
+        fields: dict[str, Any] = {"y": self.y, "noisy": self.noisy}
+        if isinstance(self.x, Table):
+            fields |= {f"x/{name}": column for name, column in self.x.columns.items()}
+            info["table"] = {**vars(self.x), "columns": list(self.x.columns)}
+        else:
+            fields["x"] = self.x
+        info["values"] = {k: v.values for k, v in fields.items() if isinstance(v, Coded)}
+        arrays = {k: v.codes if isinstance(v, Coded) else v for k, v in fields.items()}
+        return {k: np.ascontiguousarray(v) for k, v in arrays.items() if v is not None}, info
+
+    def to_message(self) -> Message:
+        arrays, info = self.parts()
+        return Message({name: torch.tensor(array) for name, array in arrays.items()}, info)
+
+    @staticmethod
+    def from_message(message: Message) -> "Records":
+        info = message.info
+        fields: dict[str, Any] = {name: array.numpy() for name, array in message.arrays.items()}
+        fields |= {name: Coded(fields[name], tuple(v)) for name, v in info["values"].items()}
+        if table := info.get("table"):
+            columns = {name: fields[f"x/{name}"] for name in table["columns"]}
+            fields["x"] = Table(**{**table, "columns": columns, "layout": tuple(table["layout"])})
+        return Records(
+            fields["x"], fields["y"], info["kind"], info["pixel_max"], fields.get("noisy")
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that one source holds."""
+
+    records: Records
+    clients: Coded | None = None  # each row's client, where the data says
+    test: Records | None = None  # the source's own test set
+    notes: tuple[str, ...] = ()
+    unlabelled: int = 0  # rows that were read and left out
+
+    @staticmethod
+    def join(parts: Mapping[str, "Source"]) -> "Source":
+        """One source from one for each client."""
+        if not parts:
+            raise InputError("The data holds no clients. Give at least one.")
+        parts = dict(sorted(parts.items()))
+        sizes = [len(part.records) for part in parts.values()]
+        tests = {name: part.test for name, part in parts.items() if part.test is not None}
+        return Source(
+            Records.join({name: part.records for name, part in parts.items()}),
+            Coded(np.repeat(np.arange(len(parts), dtype=np.int32), sizes), tuple(parts)),
+            Records.join(tests) if tests else None,
+            tuple(dict.fromkeys(note for part in parts.values() for note in part.notes)),
+            sum(part.unlabelled for part in parts.values()),
+        )
+
+    def with_test(self, test: "Source") -> "Source":
+        return replace(
+            self,
+            test=test.records,
+            notes=tuple(dict.fromkeys(self.notes + test.notes)),
+            unlabelled=self.unlabelled + test.unlabelled,
+        )
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """Names for clients that have none, padded with zeros so that they sort by number."""
+    width = len(str(count - 1))
+    return tuple([str(number).zfill(width) for number in range(count)])

@@ -1,0 +1,155 @@
+"""How a table's columns become a model's features, decided from the clients' names and sums."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from fedens.data.columns import Column, as_numbers, as_text, check_fit, key_of
+from fedens.data.limits import MAX_CATEGORIES, MAX_COLUMNS
+from fedens.data.scaling import Floats, Moments
+from fedens.data.wording import counted, listed
+from fedens.errors import InputError
+
+_FEW_CATEGORIES = 6  # so many are never taken for identifiers, however short the table
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One column's encoding.
+
+    A numeric column gives its value, with `fill` where it is missing, and if `flagged` a 0 or 1
+    that says so. A categorical one gives a 0 or 1 for each category: all 0 for any other value.
+    """
+
+    name: str
+    kind: Literal["numeric", "categorical", "ignored"]
+    note: str
+    fill: float = 0.0
+    flagged: bool = False
+    categories: Sequence[str] = ()
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flagged if self.kind == "numeric" else len(self.categories)
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    layout: Sequence[str]  # every column of the training file, in order
+    label: str
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def used(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind != "ignored"]
+
+    def encode(self, columns: Mapping[str, Column], rows: int) -> Floats:
+        """The unscaled features (rows, width) of `columns`, which are named by `key_of`."""
+        encoded, start = np.zeros((rows, self.width)), 0
+        for feature in self.used:
+            column = columns[key_of(feature.name)]
+            if feature.kind == "numeric":
+                numbers = as_numbers(column)
+                encoded[:, start] = np.where(np.isnan(numbers), feature.fill, numbers)
+                if feature.flagged:
+                    encoded[:, start + 1] = np.isnan(numbers)
+            else:
+                positions = as_text(column).positions_in(feature.categories)
+                known = np.flatnonzero(positions >= 0)
+                encoded[known, start + positions[known]] = 1
+            start += feature.width
+        return encoded
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "features": [vars(feature) for feature in self.features]}
+
+    @classmethod
+    def from_json(cls, info: Mapping[str, Any]) -> Self:
+        features = tuple(Feature(**feature) for feature in info["features"])
+        return cls(features, info["layout"], info["label"])
+
+
+def decide(reports: Mapping[str, Mapping[str, Any]]) -> tuple[Schema, Floats, Floats]:
+    """The schema for the workers' `table_report`s, and each feature's mean and variance.
+
+    Indicators are given the variance 1, so that scaling only centres them: dividing by the
+    deviation of a rare category would magnify it.
+    """
+    check_fit({client: report["contents"] for client, report in reports.items()})
+    first = reports[min(reports)]
+    features, means, variances = [], [], []
+    for name in first["contents"]:
+        parts = [report["columns"][key_of(name)] for report in reports.values()]
+        reason = next((part["ignored"] for part in parts if "ignored" in part), None)
+        if reason is not None:
+            features.append(_ignored(name, reason))
+            continue
+        numeric = any("moments" in part for part in parts)
+        feature, mean, variance = (_numeric if numeric else _categorical)(name, parts)
+        features.append(feature)
+        means += mean[: feature.width]
+        variances += [variance, *[1.0] * len(mean)][: feature.width]
+    schema = Schema(tuple(features), first["layout"], first["label"])
+    if schema.width == 0:
+        notes = " ".join(feature.note for feature in features[:10])
+        raise InputError(f"The table has no column to learn from. {notes}")
+    if schema.width > MAX_COLUMNS:
+        widest = sorted(features, key=lambda feature: -feature.width)[:5]
+        raise InputError(
+            f"The table encodes to {schema.width:,} features, and the limit is {MAX_COLUMNS:,}. "
+            f"Name some columns in data.drop. The widest are {listed(f.name for f in widest)}."
+        )
+    return schema, np.array(means), np.array(variances)
+
+
+def _ignored(name: str, reason: str) -> Feature:
+    return Feature(name, "ignored", f"Column {name!r} is ignored: {reason}.")
+
+
+def _numeric(name: str, parts: Sequence[Mapping[str, Any]]) -> tuple[Feature, list[float], float]:
+    moments = Moments.total(Moments(*np.array(p["moments"])) for p in parts if "moments" in p)
+    count, mean, variance = moments.count.item(), moments.mean.item(), moments.variance.item()
+    missing = sum(part["missing"] for part in parts)
+    if count == 0:
+        return _ignored(name, "no client has enough training values in it"), [], 0.0
+    if variance == 0 and not missing:
+        return _ignored(name, "it is constant in the training rows"), [], 0.0
+    filled = f", with {counted(missing, 'missing training cell')} flagged and set to the mean"
+    note = f"Column {name!r} is numeric{filled if missing else ''}."
+    feature = Feature(name, "numeric", note, fill=mean, flagged=missing > 0)
+    return feature, [mean, missing / (count + missing)], variance
+
+
+def _categorical(
+    name: str, parts: Sequence[Mapping[str, Any]]
+) -> tuple[Feature, list[float], float]:
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts.update(part.get("categories", {}))
+    missing, declared = sum(part["missing"] for part in parts), any(p["declared"] for p in parts)
+    if len(counts) > MAX_CATEGORIES or any(part.get("too_many") for part in parts):
+        if declared:
+            raise InputError(
+                f"Column {name!r} has more than {MAX_CATEGORIES:,} categories, which is the "
+                "limit. Merge the rare ones, or name the column in data.drop."
+            )
+        return _ignored(name, f"it has more than {MAX_CATEGORIES:,} different texts"), [], 0.0
+    if not counts:
+        return _ignored(name, "no client has enough training rows with one value in it"), [], 0.0
+    if len(counts) == 1 and not missing:
+        return _ignored(name, "it is constant in the training rows"), [], 0.0
+    if len(counts) > max(counts.total() / 2, _FEW_CATEGORIES) and not declared:
+        reason = "its texts hardly repeat, as in an identifier (data.categorical keeps it)"
+        return _ignored(name, reason), [], 0.0
+    categories = sorted(counts)
+    unmatched = f", and {counted(missing, 'missing training cell')} matching none"
+    note = f"Column {name!r} is categorical: {listed(categories)}{unmatched if missing else ''}."
+    shares = [counts[category] / (counts.total() + missing) for category in categories]
+    return Feature(name, "categorical", note, categories=categories), shares, 1.0

@@ -1,0 +1,108 @@
+"""The `[data]` and `[partition]` tables."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, StrictInt, field_validator
+
+from fedens.data.limits import MAX_CLIENTS
+from fedens.errors import unknown
+from fedens.settings import Section
+
+BENCHMARKS = ("digits", "fashion-mnist", "mnist", "cifar10", "cifar100", "femnist")
+TOYS = ("moons", "circles", "spirals", "xor", "blobs")
+SYSTEMS = ("pendulum", "duffing")
+SOURCES = (*BENCHMARKS, *TOYS, "quadratic", *SYSTEMS)
+PARTITIONS = (
+    "iid",
+    "dirichlet",
+    "labels",
+    "shards",
+    "quantity",
+    "feature-shift",
+    "label-noise",
+    "natural",
+)
+ScalingName = Literal["none", "standard", "whiten"]
+SCALINGS: tuple[str, ...] = get_args(ScalingName)
+
+ColumnKey = StrictInt | str  # a name, or a position from 0
+Label = bool | int | float | str
+
+
+class DataSettings(Section):
+    source: str = Field("digits", min_length=1)  # a built-in name, a file or a folder
+    folder: str | None = None  # where the files of a built-in benchmark are, or should go
+    test_fraction: float = Field(0.2, ge=0, lt=1)  # where the source has no test set
+    validation_fraction: float = Field(0.1, ge=0, lt=1)  # of the rows that are left
+    scaling: ScalingName = "standard"
+    min_count: int | None = Field(None, ge=0)  # None is 0, except in a deployment
+    augment: bool = False
+    label_map: dict[str, Label] = {}
+    classes: list[Label] | None = Field(None, min_length=2)  # by default the clients name them
+
+    label: ColumnKey | None = None
+    client: ColumnKey | None = None
+    drop: list[ColumnKey] = []
+    categorical: list[ColumnKey] = []
+    numeric: list[ColumnKey] = []
+    missing: dict[str, list[Label]] = {}
+    columns: list[str] | None = None
+    header: bool | None = None
+    encoding: str = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+
+    image_size: int | None = Field(None, ge=1, le=1024)
+
+    rows: int | None = Field(None, ge=2)  # of a toy set or a dynamical system
+    noise: float | None = Field(None, ge=0)
+    duration: float = Field(5.0, gt=0, le=100)
+    times: int = Field(20, ge=1, le=10_000)
+    curvatures: list[float | list[float]] | None = Field(None, min_length=1)
+    optima: list[float | list[float]] | None = Field(None, min_length=1)
+    sizes: list[Annotated[int, Field(ge=1)]] | None = Field(None, min_length=1)
+
+    @field_validator("source", "folder", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("label_map", "missing", mode="before")
+    @classmethod
+    def _spell_keys_as_toml_does(cls, value: Any) -> Any:
+        return {str(k): v for k, v in value.items()} if isinstance(value, dict) else value
+
+    @field_validator("drop", "categorical", "numeric", mode="before")
+    @classmethod
+    def _accept_one_column(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    def absolute(self, base: Path) -> Self:
+        """These settings with relative paths taken from `base`."""
+        paths = {"source": None if self.source in SOURCES else self.source, "folder": self.folder}
+        return self.model_copy(
+            update={
+                key: str((base / Path(path).expanduser()).resolve())
+                for key, path in paths.items()
+                if path is not None
+            }
+        )
+
+
+class PartitionSettings(Section):
+    name: str | None = None  # by default natural where the data has clients, else dirichlet
+    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)  # by default 20, fewer for few rows
+    alpha: float = Field(0.3, gt=0)
+    balanced: bool = False
+    labels_per_client: int = Field(2, ge=1)
+    shards_per_client: int = Field(2, ge=1)
+    feature_shift: float | None = Field(None, ge=0, le=100)
+    label_noise: float | None = Field(None, ge=0, le=0.5)
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name is not None and name not in PARTITIONS:
+            raise unknown("partition", name, PARTITIONS)
+        return name

@@ -1,0 +1,135 @@
+"""One worker's clients during set-up: they answer the server's questions, then encode rows."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedens.data.coded import Coded
+from fedens.data.columns import Table, find_column
+from fedens.data.disclosure import Disclosure
+from fedens.data.holdout import TEST, TRAIN, VALIDATION, hold_out, name_keys
+from fedens.data.preprocessing import Preprocessing, blocks
+from fedens.data.records import Records
+from fedens.data.rows import Indices, Rows, Shard
+from fedens.data.scaling import Moments
+from fedens.data.settings import DataSettings
+from fedens.errors import InputError
+from fedens.message import Message
+from fedens.randomness import keyed_uniform
+
+_COVARIANCE_BLOCK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class RawShard:
+    """Some clients' raw rows. It shares `records` in its process, and pickles only its own."""
+
+    names: list[str]
+    records: Records
+    rows: Indices  # into `records`, client after client
+    sizes: Indices
+    data: DataSettings
+    seed: int
+    central_test: bool  # whether the source has a test set, so that clients hold out none
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = (self.names, self.records[self.rows], np.arange(len(self.rows)), self.sizes)
+        return RawShard, (*own, self.data, self.seed, self.central_test)
+
+    def answer(self, question: Message) -> Message:
+        """The names and sums that `agree` asks for."""
+        # A site's own setting is a floor that no question can lower.
+        disclosure = Disclosure(
+            self._owners, max(self.data.min_count or 0, question.info["min_count"])
+        )
+        if question.info["question"] == "covariance":
+            return self._covariance(question, disclosure)
+        return self._description(question, disclosure)
+
+    def prepare(self, preprocessing: Preprocessing) -> Shard:
+        return Shard(*(self._encoded(preprocessing, split) for split in (TRAIN, VALIDATION, TEST)))
+
+    @cached_property
+    def splits(self) -> NDArray[np.int8]:
+        """Whether each of `rows` is for `TRAIN`, `VALIDATION` or `TEST`."""
+        y = self.records.y
+        holds_out = self.records.kind != "quadratic"
+        return hold_out(
+            self._keys,
+            self.sizes,
+            y.codes[self.rows] if isinstance(y, Coded) else None,
+            self.data.test_fraction if holds_out and not self.central_test else 0,
+            self.data.validation_fraction if holds_out else 0,
+            self.seed,
+        )
+
+    @cached_property
+    def _keys(self) -> Indices:
+        return name_keys(self.names)
+
+    @cached_property
+    def _owners(self) -> Indices:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def _description(self, question: Message, disclosure: Disclosure) -> Message:
+        records, x, y = self.records, self.records.x, self.records.y
+        train, arrays = self.splits == TRAIN, {}
+        info: dict[str, Any] = {
+            "client": min(self.names),
+            "clients": len(self.names),
+            "form": records.form(),
+            "kind": records.kind,
+            "pixel_max": records.pixel_max,
+        }
+        if not isinstance(y, Coded):
+            info["output_shape"] = y.shape[1:]
+        elif question.info["classes"]:
+            info["classes"] = list(disclosure.counts(y[self.rows], np.ones_like(train)))
+        if isinstance(x, Table):
+            declared = [
+                find_column(key, x.layout, "data.categorical", "the table")
+                for key in self.data.categorical
+            ]
+            info["table"] = disclosure.table_report(x[self.rows], train, declared)
+        else:
+            info["shape"] = x.shape[1:]
+            if question.info["sums"] and isinstance(y, Coded):
+                rows, width = self.rows[disclosure.allowed(train)], math.prod(x.shape[1:])
+                parts = (x[rows[block]].reshape(-1, width) for block in blocks(len(rows), width))
+                arrays["moments"] = Moments.total(map(Moments.of, parts)).to_tensor()
+        if question.info["sums"]:
+            info["train_rows"] = int(disclosure.allowed(train).sum())
+        return Message(arrays, info)
+
+    def _covariance(self, question: Message, disclosure: Disclosure) -> Message:
+        """Σxxᵀ over the standardised training rows of a sample of clients, chosen by name."""
+        standard = Preprocessing.from_message(question)
+        sampled = keyed_uniform(0, "whitening", self._keys) < question.info["share"]
+        rows = self.rows[disclosure.allowed((self.splits == TRAIN) & sampled[self._owners])]
+        width = math.prod(standard.task.shape)
+        products = np.zeros((width, width))
+        for start in range(0, len(rows), _COVARIANCE_BLOCK_ROWS):
+            block = standard.inputs(self.records.x, rows[start : start + _COVARIANCE_BLOCK_ROWS])
+            x = block.flatten(1).double().numpy()
+            products += x.T @ x
+        return Message({"products": torch.from_numpy(products)}, {"rows": len(rows)})
+
+    def _encoded(self, preprocessing: Preprocessing, split: int) -> Rows:
+        chosen = self.splits == split
+        rows, owners, records = self.rows[chosen], self._owners[chosen], self.records
+        labels = records.y if split == TEST or records.noisy is None else records.noisy
+        y = preprocessing.targets(labels, rows)
+        if isinstance(labels, Coded) and (y < 0).any():
+            # The label itself may be one that the client withholds, so it is not named.
+            raise InputError(
+                f"Client {self.names[owners[int(y.argmin())]]!r} has a label that is none of the "
+                "agreed classes: it is not in data.classes, or no client has data.min_count rows "
+                "of it. List every class in data.classes, or merge it with data.label_map."
+            )
+        offsets = np.append(0, np.cumsum(np.bincount(owners, minlength=len(self.names))))
+        return Rows(preprocessing.inputs(records.x, rows), y, offsets)

@@ -1,0 +1,90 @@
+"""What `fedens inspect` says about the data."""
+
+from typing import Any
+
+import numpy as np
+
+from fedens.data.agreement import agree
+from fedens.data.coded import Coded
+from fedens.data.columns import Table, is_missing
+from fedens.data.holdout import TEST, TRAIN, VALIDATION
+from fedens.data.records import Source
+from fedens.data.schema import Schema
+from fedens.data.settings import Label, PartitionSettings
+from fedens.data.shard import RawShard
+from fedens.data.wording import counted, listed
+from fedens.errors import InputError
+
+_CLIENTS_NAMED = 20  # in notes of one kind; `label_counts` has them all
+
+
+def summarise(source: Source, everyone: RawShard, partition: PartitionSettings) -> dict[str, Any]:
+    unscaled = everyone.data.model_copy(update={"scaling": "none"})
+    agreed = agree(unscaled, lambda question: [everyone.answer(question)])
+    features = agreed.schema.features if agreed.schema else ()
+    splits = np.bincount(everyone.splits, minlength=3).tolist()
+    central = 0 if source.test is None else len(source.test)
+    notes = [*source.notes, *(feature.note for feature in features)]
+    if unsampled := len(source.records) - len(everyone.rows):
+        notes.append(f"Left out with the clients not sampled: {counted(unsampled, 'row')}.")
+    notes.append(
+        f"The clients hold {counted(splits[TRAIN], 'row')} for training, "
+        f"{splits[VALIDATION]:,} for validation and {splits[TEST]:,} for testing."
+    )
+    if central:
+        notes.append(f"The source's own test set of {counted(central, 'row')} stays central.")
+    label_counts = _label_counts(everyone, agreed.classes)
+    notes += _lacking("no rows of the classes", everyone.names, agreed.classes, label_counts == 0)
+    if agreed.schema is not None:
+        notes += _lacking_columns(everyone, agreed.schema)
+    return {
+        "rows": len(source.records) + source.unlabelled + central,
+        "train_rows": splits[TRAIN],
+        "validation_rows": splits[VALIDATION],
+        "test_rows": splits[TEST] + central,
+        "task": agreed.task.kind,
+        "shape": list(agreed.task.shape),
+        "columns": {feature.name: feature.kind for feature in features},
+        "classes": agreed.classes,
+        "partition": partition.name,
+        "clients": dict(zip(everyone.names, everyone.sizes.tolist(), strict=True)),
+        "label_counts": dict(zip(everyone.names, label_counts.tolist(), strict=True)),
+        "notes": notes,
+    }
+
+
+def _label_counts(everyone: RawShard, classes: list[Label]) -> np.ndarray:
+    clients, y = len(everyone.names), everyone.records.y
+    if not isinstance(y, Coded):
+        return np.zeros((clients, 0), np.int64)
+    labels = y[everyone.rows]
+    if unlisted := [label for label in labels.values if label not in classes]:
+        raise InputError(
+            f"The labels {listed(unlisted)} are not in data.classes, or no client has "
+            "data.min_count rows of them. List every class, or merge them with data.label_map."
+        )
+    cells = np.repeat(np.arange(clients), everyone.sizes) * len(classes)
+    cells += labels.positions_in(classes)
+    return np.bincount(cells, minlength=clients * len(classes)).reshape(clients, -1)
+
+
+def _lacking_columns(everyone: RawShard, schema: Schema) -> list[str]:
+    assert isinstance(everyone.records.x, Table)
+    columns, names = everyone.records.x.columns, [feature.name for feature in schema.used]
+    starts = np.cumsum(everyone.sizes) - everyone.sizes
+    empty = [np.logical_and.reduceat(is_missing(columns[n])[everyone.rows], starts) for n in names]
+    return _lacking("no values in the columns", everyone.names, names, np.stack(empty, axis=1))
+
+
+def _lacking(what: str, clients: list[str], items: list[Any], lacks: np.ndarray) -> list[str]:
+    """Notes for the clients that lack any of `items`, by the matrix `lacks` (clients, items)."""
+    affected = np.flatnonzero(lacks.any(axis=1))
+    notes = [
+        f"Client {clients[k]!r} has {what} {listed(items[j] for j in np.flatnonzero(lacks[k]))}."
+        for k in affected[:_CLIENTS_NAMED]
+    ]
+    if len(affected) > _CLIENTS_NAMED:
+        notes.append(
+            f"The like holds for {counted(len(affected) - _CLIENTS_NAMED, 'more client')}."
+        )
+    return notes
