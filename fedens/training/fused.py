@@ -1,0 +1,177 @@
+"""The trainer that runs the built-in models in a compiled CPU kernel."""
+
+import functools
+import math
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedens.data.rows import Indices, Task
+from fedens.errors import InputError
+from fedens.models.baselines import MLP
+from fedens.models.classifier import Affine, NeuralODE
+from fedens.models.fields import Perceptron
+from fedens.models.flow import Flow
+from fedens.models.layout import Layout
+from fedens.models.tableaus import TABLEAUS
+from fedens.training.kernels.clients import Job, train_clients
+from fedens.training.kernels.interpreter import run
+from fedens.training.kernels.networks import steps_per_piece
+from fedens.training.kernels.program import Floats, Machine, Program, aligned_zeros
+from fedens.training.plan import Members, Plan, Trained
+from fedens.training.settings import LocalSettings
+
+
+def fused_obstacle(model: nn.Module, task: Task, local: LocalSettings) -> str | None:
+    """Why the kernel cannot serve a model, or None if it can."""
+    if task.kind != "classification":
+        return "the task is not classification"
+    if local.optimizer != "sgd":
+        return f"the optimiser is {local.optimizer}"
+    # Exact types, because a subclass may compute something else.
+    if type(model) is NeuralODE:
+        if obstacle := _neural_ode_obstacle(model):
+            return obstacle
+    elif type(model) is not MLP or any(type(layer) is not Affine for layer in model.layers):
+        return "the model is neither a built-in Neural ODE nor the mlp"
+    if not all(parameter.requires_grad for parameter in model.parameters()):
+        return "some parameters are frozen"
+    if len([*model.parameters()]) < len([*model.named_parameters(remove_duplicate=False)]):
+        return "some parameters are shared between layers"
+    return None
+
+
+def _neural_ode_obstacle(model: NeuralODE) -> str | None:
+    flow = model.flow
+    if type(model.encoder) not in (Affine, nn.Flatten) or type(model.head) is not Affine:
+        return "the encoder or the head is not linear"
+    if type(flow) is not Flow or any(type(piece) is not Perceptron for piece in flow.pieces):
+        return "the vector field is not built in"
+    if flow.solver not in TABLEAUS:
+        return f"the solver is {flow.solver}"
+    if flow.adjoint:
+        return "gradients come from the adjoint equation"
+    if model.turnpike:
+        return "the loss is taken along the path"
+    return None
+
+
+class FusedTrainer:
+    """See `Trainer`. A call uses one thread, and releases the GIL."""
+
+    name = "fused"
+
+    def __init__(self, model: nn.Module, task: Task, local: LocalSettings) -> None:
+        if obstacle := fused_obstacle(model, task, local):
+            raise InputError(f"The fused trainer cannot be used: {obstacle}. Set trainer to auto.")
+        self._local, self._size = local, Layout.of_parameters(model).size
+        self._features, self._classes = math.prod(task.shape), task.output_shape[0]
+        self._flow = model.flow if isinstance(model, NeuralODE) else None
+        self._solver_steps = self._flow.steps if self._flow else 0
+        self._program = functools.cache(functools.partial(Program, model, self._features))
+        self._thread = threading.local()
+
+    def client_bytes(self) -> int:
+        # Its change, its mean gradient, its start and its offset.
+        return 4 * 4 * self._size
+
+    def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
+        clients = len(members.positions)
+        job = self._job(members, plan)
+        solver_steps = np.full(clients, self._solver_steps)
+        if self._flow and plan.solver_steps is not None:
+            solver_steps = plan.solver_steps
+        nfe = np.zeros(clients, np.int64)
+        for count in np.unique(solver_steps).tolist():
+            chosen = np.flatnonzero(solver_steps == count)
+            train_clients(self._machine(count, training=True), job, chosen)
+            nfe[chosen] = job.steps[chosen] * self._evaluations(count)
+        return Trained(
+            delta=torch.from_numpy(job.delta),
+            loss=torch.from_numpy(job.loss),
+            nfe=nfe,
+            buffers=torch.zeros(clients, 0),
+            mean_gradient=torch.from_numpy(job.mean_gradient) if plan.track_gradient else None,
+        )
+
+    def gradient(self, members: Members, params: Tensor, buffers: Tensor) -> Tensor:
+        rows, clients = members.rows, len(members.positions)
+        x, labels, params_ = self._inputs(rows.x), _indices(rows.y), self._vectors(params, clients)
+        machine = self._machine(self._solver_steps, training=True)
+        gradients = np.empty((clients, self._size), np.float32)
+        for client, position in enumerate(members.positions):
+            machine.weights[:] = params_[client % len(params_)]
+            run(machine, x, labels, np.arange(*rows.offsets[position : position + 2]), x[:0])
+            gradients[client] = machine.gradient
+        return torch.from_numpy(gradients)
+
+    def predict(self, x: Tensor, params: Tensor, buffers: Tensor) -> Tensor:
+        machine = self._machine(self._solver_steps, training=False)
+        machine.weights[:] = self._vectors(params, 1)[0]
+        logits, rows = np.empty((len(x), self._classes), np.float32), np.arange(len(x))
+        run(machine, self._inputs(x), rows[:0], rows, logits)
+        return torch.from_numpy(logits)
+
+    def _job(self, members: Members, plan: Plan) -> Job:
+        rows, local, size = members.rows, self._local, self._size
+        clients, sizes = len(members.positions), rows.sizes(members.positions)
+
+        def each(values: np.ndarray, dtype: type) -> np.ndarray:
+            # A copy, since numba would compile again for an array that is strided or read-only.
+            return np.array(values, dtype).reshape(clients)
+
+        return Job(
+            x=self._inputs(rows.x),
+            labels=_indices(rows.y),
+            first_rows=each(rows.offsets[members.positions], np.int64),
+            sizes=each(sizes, np.int64),
+            keys=each(members.keys, np.uint64),
+            start=self._vectors(plan.start, clients),
+            lr=each(plan.lr, np.float32),
+            steps=each(plan.steps, np.int64),
+            gain=each(plan.gain, np.float32),
+            offset=np.empty((1, 0), np.float32)
+            if plan.offset is None
+            else self._vectors(plan.offset, clients),
+            first_epoch=int(plan.first_epoch),
+            batch_size=min(local.batch_size, len(rows.x)),
+            clip=float(local.clip),
+            momentum=float(local.momentum),
+            velocity=np.empty(size if local.momentum else 0, np.float32),
+            order=np.empty(sizes.max(initial=0), np.int64),
+            delta=np.empty((clients, size), np.float32),
+            loss=np.empty(clients, np.float32),
+            mean_gradient=np.empty((clients, size if plan.track_gradient else 0), np.float32),
+        )
+
+    def _machine(self, solver_steps: int, training: bool) -> Machine:
+        """The program, in this thread's scratch. That is kept, since fresh pages are slow."""
+        program = self._program(solver_steps, training)
+        if len(getattr(self._thread, "scratch", ())) < program.floats:
+            self._thread.scratch = aligned_zeros(program.floats)
+        return program.load(self._thread.scratch)
+
+    def _evaluations(self, solver_steps: int) -> int:
+        """Of the vector field, in one forward pass."""
+        if not (flow := self._flow):
+            return 0
+        stages = len(TABLEAUS[flow.solver].b)
+        return len(flow.pieces) * steps_per_piece(flow, solver_steps) * stages
+
+    # The kernel checks no bounds, so these reshapes are what refuses a wrong size.
+
+    def _inputs(self, x: Tensor) -> Floats:
+        return _floats(x).reshape(len(x), self._features)
+
+    def _vectors(self, vectors: Tensor, clients: int) -> Floats:
+        return _floats(vectors).reshape(clients if vectors.ndim == 2 else 1, self._size)
+
+
+def _floats(tensor: Tensor) -> Floats:
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+
+
+def _indices(tensor: Tensor) -> Indices:
+    return np.ascontiguousarray(tensor.numpy(), np.int64)

@@ -1,0 +1,1 @@
+"""The compiled CPU kernel behind the fused trainer. docs/kernel.md explains how it fits."""

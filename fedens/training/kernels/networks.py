@@ -1,0 +1,182 @@
+"""The forward and backward passes of the built-in models, written as instructions.
+
+This is plain Python, run once for a model, so it costs no compilation.
+"""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from fedens.models.baselines import MLP
+from fedens.models.classifier import Affine, NeuralODE
+from fedens.models.fields import Perceptron
+from fedens.models.flow import Flow
+from fedens.models.tableaus import TABLEAUS
+from fedens.training.kernels.assembler import MOST_ROWS, Assembler, Matrix
+
+
+def write_mlp(code: Assembler, model: MLP, x: Matrix) -> Matrix:
+    """Write the passes from the inputs `x`, and return the logits."""
+    layers = [_Dense(code, cast(Affine, layer)) for layer in model.layers]
+    for layer in layers:
+        x = layer.forward(x)
+        if layer is not layers[-1]:
+            code.activate(x, model.activation)
+    if code.training:
+        code.cross_entropy(x)
+        gradient = x
+        for layer in reversed(layers):
+            layer.weight_gradients(gradient)
+            if layer is not layers[0]:
+                gradient = layer.input_gradient(gradient)
+                code.chain(gradient, layer.x, model.activation)
+    return x
+
+
+def write_neural_ode(code: Assembler, model: NeuralODE, x: Matrix, solver_steps: int) -> Matrix:
+    """Write the passes from the inputs `x`, and return the logits."""
+    head = _Dense(code, model.head)
+    encoder = _Dense(code, model.encoder) if isinstance(model.encoder, Affine) else None
+    state = code.stack(1, head.weight.rows)[0]
+    encoded = state.columns - model.augment
+    if model.augment:
+        code.copy(state, None)
+    if encoder:
+        encoder.forward(x, state.first_columns(encoded))
+    else:
+        code.copy(state.first_columns(encoded), x)
+
+    flow = model.flow
+    pieces = [_Piece(code, flow, index, solver_steps) for index in range(len(flow.pieces))]
+    for piece in pieces:
+        state = piece.forward(state)
+    logits = head.forward(state)
+
+    if code.training:
+        code.cross_entropy(logits)
+        head.weight_gradients(logits)
+        adjoint = head.input_gradient(logits)
+        for piece in reversed(pieces):
+            adjoint = piece.backward(adjoint)
+        if encoder:
+            encoder.weight_gradients(adjoint.first_columns(encoded))
+    return logits
+
+
+def steps_per_piece(flow: Flow, solver_steps: int) -> int:
+    return math.ceil(solver_steps / len(flow.pieces))
+
+
+class _Dense:
+    """x·weight + bias"""
+
+    def __init__(self, code: Assembler, layer: Affine) -> None:
+        self.code, self.weight, self.bias = code, code.weight(layer.weight), code.weight(layer.bias)
+
+    def forward(self, x: Matrix, out: Matrix | None = None) -> Matrix:
+        self.x = x
+        out = out or self.code.stack(1, self.weight.columns)[0]
+        self.code.affine(out, x, self.weight, self.bias)
+        return out
+
+    def weight_gradients(self, gradient: Matrix) -> None:
+        self.code.weight_gradient(self.weight, self.x.t, gradient)
+        self.code.weight_gradient(self.bias, self.code.ones(gradient.rows), gradient)
+
+    def input_gradient(self, gradient: Matrix) -> Matrix:
+        out = self.code.stack(1, self.weight.rows)[0]
+        self.code.product(out, gradient, self.code.transposed(self.weight))
+        return out
+
+
+class _Piece:
+    """Runge–Kutta steps of size h through one perceptron, and their discrete adjoint.
+
+    Forwards, a step from x is
+
+        Xᵢ = x + hΣⱼaᵢⱼKⱼ,    Hᵢ = σ(Xᵢ·inner + bias + tᵢ·time),    Kᵢ = Hᵢ·outer,
+
+    and ends at x + hΣᵢbᵢKᵢ. Backwards, with λ the gradient at its end and i descending,
+
+        dKᵢ = hbᵢλ + hΣⱼaⱼᵢdXⱼ,    dHᵢ = σ′ ⊙ dKᵢ·outerᵀ,    dXᵢ = dHᵢ·innerᵀ,
+
+    and the gradient at its start is λ + ΣᵢdXᵢ. X, H, dK and dH are stacked over all the stages
+    of all the steps, so that each weight's gradient is one tall product.
+    """
+
+    def __init__(self, code: Assembler, flow: Flow, index: int, solver_steps: int) -> None:
+        field = cast(Perceptron, flow.pieces[index])
+        self.code, self.activation, self.tableau = code, field.activation, TABLEAUS[flow.solver]
+        self.inner, self.outer = code.weight(field.inner), code.weight(field.outer)
+        self.bias, self.timed = code.weight(field.bias), field.time is not None
+        if field.time is not None:
+            # With `time` as a second row, a stage's bias is (1, tᵢ)·bias.
+            stride = code.weight(field.time).start - self.bias.start
+            self.bias = replace(self.bias, rows=2, stride=stride)
+        self.dim, self.width = self.inner.rows, self.inner.columns
+        self.steps, self.stages = steps_per_piece(flow, solver_steps), len(self.tableau.b)
+        self.h = flow.horizon / (self.steps * len(flow.pieces))
+        first = index * self.steps
+        times = self.h * np.add.outer(np.arange(first, first + self.steps), self.tableau.c).ravel()
+        self.clock = np.stack([np.ones_like(times), times])
+
+    def forward(self, start: Matrix) -> Matrix:
+        code, stages, count = self.code, self.stages, self.steps * self.stages
+        # Prediction keeps nothing for later, so there each step overwrites the one before.
+        self.states = code.stack(count + 1 if code.training else stages, self.dim)
+        self.hidden = code.stack(count if code.training else 1, self.width)
+        slopes = code.stack(stages, self.dim)
+        biases = replace(self.bias, stride=0)
+        if self.timed:
+            biases = code.matrix(count, self.width)
+            code.product(biases, code.constant(self.clock.T), self.bias)
+
+        code.copy(self.states[0], start)
+        for first in range(0, count, stages):
+            x = self.states[first]
+            for i, weights in enumerate([*self.tableau.a[1:], self.tableau.b]):
+                stage, hidden = first + i, self.hidden[first + i]
+                code.affine(hidden, self.states[stage], self.inner, biases.row(stage))
+                code.activate(hidden, self.activation)
+                code.product(slopes[i], hidden, self.outer)
+                factors = [self.h * weight for weight in weights]
+                code.combine(self.states[stage + 1], factors, slopes.part(0, i + 1), x)
+        return self.states[count]
+
+    def backward(self, end_gradient: Matrix) -> Matrix:
+        code, stages, count = self.code, self.stages, self.steps * self.stages
+        inner_t, outer_t = code.transposed(self.inner), code.transposed(self.outer)
+        d_slopes, d_hidden = code.stack(count, self.dim), code.stack(count, self.width)
+        d_states = code.stack(stages + 1, self.dim)  # each dXᵢ of one step, then λ
+        adjoint, rows = d_states[stages], [*self.tableau.a, self.tableau.b]
+
+        code.copy(adjoint, end_gradient)
+        for first in reversed(range(0, count, stages)):
+            for i in reversed(range(stages)):
+                stage = first + i
+                factors = [self.h * row[i] for row in rows[i + 1 :]]
+                code.combine(d_slopes[stage], factors, d_states.part(i + 1, stages + 1))
+                code.product(d_hidden[stage], d_slopes[stage], outer_t)
+                code.chain(d_hidden[stage], self.hidden[stage], self.activation)
+                code.product(d_states[i], d_hidden[stage], inner_t)
+            code.combine(adjoint, [1.0] * (stages + 1), d_states)
+
+        code.weight_gradient(self.inner, self.states.part(0, count).tall.t, d_hidden.tall)
+        code.weight_gradient(self.bias, self._stacked_clock(), d_hidden.tall)
+        code.weight_gradient(self.outer, self.hidden.tall.t, d_slopes.tall)
+        return adjoint
+
+    def _stacked_clock(self) -> Matrix:
+        """What multiplied the bias, for each row of the stack: 1, and below it tᵢ if timed."""
+        code, entries = self.code, self.clock.size
+        length = code.rows * self.steps * self.stages
+        if not self.timed:
+            return code.ones(length)
+        start = code.stack(1, entries).first.start
+        repeated = Matrix(start, entries, code.rows, code.rows)
+        code.product(
+            repeated, code.constant(self.clock.reshape(-1, 1)), code.constant([1] * MOST_ROWS)
+        )
+        return Matrix(start, 2, length, length)

@@ -1,0 +1,71 @@
+"""Smooth activations and the loss, as plain loops that LLVM vectorises."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedens.training.kernels.compiling import contracted, inner
+from fedens.training.kernels.instructions import TANH
+
+Floats = NDArray[np.float32]
+
+_ONE, _TWO = np.float32(1), np.float32(2)
+_LARGEST = np.float32(87)  # exp(±87) is a normal float32
+_LOG2_E = np.float32(1 / math.log(2))
+_LN2_HIGH = np.float32(355 / 512)  # so short that n·_LN2_HIGH is exact
+_LN2_LOW = np.float32(math.log(2) - 355 / 512)
+_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in the lowest bits
+_TAYLOR = tuple(np.float32(1 / math.factorial(order)) for order in range(7, 0, -1))
+
+
+@contracted
+def _split_exp(x: np.float32) -> tuple[np.float32, np.float32]:
+    """(2ⁿ, eʳ − 1), where x = n·ln 2 + r and |r| ≤ ½ln 2. A call to libm would not vectorise."""
+    x = _LARGEST if x > _LARGEST else -_LARGEST if x < -_LARGEST else x  # NaN stays
+    shifted = np.float32(x * _LOG2_E + _ROUNDER)
+    n = shifted - _ROUNDER
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    series = np.float32(0)
+    for coefficient in _TAYLOR:
+        series = (series + coefficient) * r
+    return np.int32(shifted.view(np.int32) << 23).view(np.float32), series
+
+
+@contracted
+def activate(values: Floats, activation: int) -> None:
+    if activation == TANH:
+        for i in range(len(values)):
+            power, series = _split_exp(_TWO * values[i])
+            expm1 = power * series + (power - _ONE)  # exact near 0, where e²ˣ − 1 cancels
+            values[i] = expm1 / (expm1 + _TWO)
+    else:
+        for i in range(len(values)):
+            power, series = _split_exp(-values[i])
+            values[i] = _ONE / (_ONE + power + power * series)
+
+
+@inner
+def chain(gradient: Floats, values: Floats, activation: int) -> None:
+    """gradient ⊙= σ′, where tanh′ = (1 + σ)(1 − σ) and sigmoid′ = σ(1 − σ)."""
+    shift = _ONE if activation == TANH else np.float32(0)
+    for i in range(len(gradient)):
+        gradient[i] *= (shift + values[i]) * (_ONE - values[i])
+
+
+@inner
+def cross_entropy(logits: Floats, label: int, weight: np.float32) -> float:
+    """Return −log softmax(logits)[label], and leave weight·∂loss/∂logits in `logits`."""
+    largest, chosen = logits[0], np.float32(np.nan)
+    for i in range(len(logits)):
+        largest = logits[i] if logits[i] > largest else largest
+        chosen = logits[i] if i == label else chosen
+    total = np.float32(0)
+    for i in range(len(logits)):
+        power, series = _split_exp(logits[i] - largest)
+        logits[i] = power + power * series
+        total += logits[i]
+    share = weight / total
+    for i in range(len(logits)):
+        logits[i] = logits[i] * share - (weight if i == label else np.float32(0))
+    return math.log(total) + (largest - chosen)
