@@ -19,7 +19,9 @@ from fedens.models.tableaus import TABLEAUS
 from fedens.training.kernels.clients import Job, train_clients
 from fedens.training.kernels.interpreter import run
 from fedens.training.kernels.networks import steps_per_piece
-from fedens.training.kernels.program import Floats, Machine, Program, aligned_zeros
+from fedens.training.kernels.optimisers import new_optimiser
+from fedens.training.kernels.pointwise import Floats
+from fedens.training.kernels.program import Machine, Program, aligned_zeros
 from fedens.training.plan import Members, Plan, Trained
 from fedens.training.settings import LocalSettings
 
@@ -28,8 +30,6 @@ def fused_obstacle(model: nn.Module, task: Task, local: LocalSettings) -> str | 
     """Why the kernel cannot serve a model, or None if it can."""
     if task.kind != "classification":
         return "the task is not classification"
-    if local.optimizer != "sgd":
-        return f"the optimiser is {local.optimizer}"
     # Exact types, because a subclass may compute something else.
     if type(model) is NeuralODE:
         if obstacle := _neural_ode_obstacle(model):
@@ -66,7 +66,7 @@ class FusedTrainer:
     def __init__(self, model: nn.Module, task: Task, local: LocalSettings) -> None:
         if obstacle := fused_obstacle(model, task, local):
             raise InputError(f"The fused trainer cannot be used: {obstacle}. Set trainer to auto.")
-        self._local, self._size = local, Layout.of_parameters(model).size
+        self._local, self._layout = local, Layout.of_parameters(model)
         self._features, self._classes = math.prod(task.shape), task.output_shape[0]
         self._flow = model.flow if isinstance(model, NeuralODE) else None
         self._solver_steps = self._flow.steps if self._flow else 0
@@ -75,18 +75,19 @@ class FusedTrainer:
 
     def client_bytes(self) -> int:
         # Its change, its mean gradient, its start and its offset.
-        return 4 * 4 * self._size
+        return 4 * 4 * self._layout.size
 
     def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
         clients = len(members.positions)
-        job = self._job(members, plan)
+        job, optimiser = self._job(members, plan), new_optimiser(self._local, self._layout)
         solver_steps = np.full(clients, self._solver_steps)
         if self._flow and plan.solver_steps is not None:
             solver_steps = plan.solver_steps
         nfe = np.zeros(clients, np.int64)
         for count in np.unique(solver_steps).tolist():
             chosen = np.flatnonzero(solver_steps == count)
-            train_clients(self._machine(count, training=True), job, chosen)
+            machine = self._machine(count, training=True, muon=self._local.optimizer == "muon")
+            train_clients(machine, optimiser, job, chosen)
             nfe[chosen] = job.steps[chosen] * self._evaluations(count)
         return Trained(
             delta=torch.from_numpy(job.delta),
@@ -97,15 +98,19 @@ class FusedTrainer:
         )
 
     def gradient(self, members: Members, params: Tensor, buffers: Tensor) -> Tensor:
-        rows, clients = members.rows, len(members.positions)
-        x, labels, params_ = self._inputs(rows.x), _indices(rows.y), self._vectors(params, clients)
+        # The gradient that is tracked over one unclipped step on all the rows.
+        clients = len(members.positions)
+        zeros, one_step = np.zeros(clients, np.float32), np.ones(clients, np.int64)
+        plan = Plan(start=params, lr=zeros, steps=one_step, gain=zeros, track_gradient=True)
+        job = self._job(members, plan)._replace(
+            batch_size=len(members.rows.x),
+            keys=np.zeros(clients, np.uint64),
+            delta=np.empty((clients, 0), np.float32),
+        )
         machine = self._machine(self._solver_steps, training=True)
-        gradients = np.empty((clients, self._size), np.float32)
-        for client, position in enumerate(members.positions):
-            machine.weights[:] = params_[client % len(params_)]
-            run(machine, x, labels, np.arange(*rows.offsets[position : position + 2]), x[:0])
-            gradients[client] = machine.gradient
-        return torch.from_numpy(gradients)
+        optimiser = new_optimiser(LocalSettings(clip=0), self._layout)
+        train_clients(machine, optimiser, job, np.arange(clients))
+        return torch.from_numpy(job.mean_gradient)
 
     def predict(self, x: Tensor, params: Tensor, buffers: Tensor) -> Tensor:
         machine = self._machine(self._solver_steps, training=False)
@@ -115,7 +120,7 @@ class FusedTrainer:
         return torch.from_numpy(logits)
 
     def _job(self, members: Members, plan: Plan) -> Job:
-        rows, local, size = members.rows, self._local, self._size
+        rows, size = members.rows, self._layout.size
         clients, sizes = len(members.positions), rows.sizes(members.positions)
 
         def each(values: np.ndarray, dtype: type) -> np.ndarray:
@@ -136,19 +141,16 @@ class FusedTrainer:
             if plan.offset is None
             else self._vectors(plan.offset, clients),
             first_epoch=int(plan.first_epoch),
-            batch_size=min(local.batch_size, len(rows.x)),
-            clip=float(local.clip),
-            momentum=float(local.momentum),
-            velocity=np.empty(size if local.momentum else 0, np.float32),
+            batch_size=self._local.batch_size,
             order=np.empty(sizes.max(initial=0), np.int64),
             delta=np.empty((clients, size), np.float32),
             loss=np.empty(clients, np.float32),
             mean_gradient=np.empty((clients, size if plan.track_gradient else 0), np.float32),
         )
 
-    def _machine(self, solver_steps: int, training: bool) -> Machine:
+    def _machine(self, solver_steps: int, training: bool, muon: bool = False) -> Machine:
         """The program, in this thread's scratch. That is kept, since fresh pages are slow."""
-        program = self._program(solver_steps, training)
+        program = self._program(solver_steps, training=training, muon=muon)
         if len(getattr(self._thread, "scratch", ())) < program.floats:
             self._thread.scratch = aligned_zeros(program.floats)
         return program.load(self._thread.scratch)
@@ -166,7 +168,7 @@ class FusedTrainer:
         return _floats(x).reshape(len(x), self._features)
 
     def _vectors(self, vectors: Tensor, clients: int) -> Floats:
-        return _floats(vectors).reshape(clients if vectors.ndim == 2 else 1, self._size)
+        return _floats(vectors).reshape(clients if vectors.ndim == 2 else 1, self._layout.size)
 
 
 def _floats(tensor: Tensor) -> Floats:

@@ -136,6 +136,29 @@ def test_plans(local, track_gradient, offset):
     assert_matches_loop(model, plan=plan, **local)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+@pytest.mark.parametrize("momentum", [0, 0.6])
+@pytest.mark.parametrize(("dim", "width"), [(5, 19), (1, 1), (40, 33), (7, 7)])
+def test_adaptive_optimisers(optimizer, momentum, dim, width):
+    model = neural_ode(dim=dim, width=width, activation="tanh", steps=1)
+    plan = full_plan(model, lr=np.full(4, 0.01, np.float32))
+    assert_matches_loop(model, plan=plan, optimizer=optimizer, momentum=momentum)
+
+
+def test_muon_leaves_a_matrix_without_gradient_alone():
+    model, members = MLP([7, 3]), cohort()
+    members.rows.x.zero_()
+    plan = full_plan(model, gain=np.zeros(4, np.float32), offset=None)
+    delta = (
+        FusedTrainer(model, TASK, LocalSettings(optimizer="muon"))
+        .train(members, plan, NO_BUFFERS)
+        .delta
+    )
+    weight, bias = Layout.of_parameters(model).split(delta[0]).values()
+    assert not weight.any()
+    assert bias.all()
+
+
 def test_solver_steps_of_each_client():
     model = neural_ode(pieces=2)
     assert_matches_loop(model, plan=full_plan(model, solver_steps=np.array([1, 5, 2, 1])))
@@ -233,6 +256,5 @@ def test_obstacles(model, reason):
         FusedTrainer(model, TASK, LocalSettings())
 
 
-def test_other_tasks_and_optimisers_are_obstacles():
-    assert "adam" in fused_obstacle(neural_ode(), TASK, LocalSettings(optimizer="adam"))
+def test_other_tasks_are_obstacles():
     assert "task" in fused_obstacle(neural_ode(), Task("quadratic", (7,), (7,)), LocalSettings())

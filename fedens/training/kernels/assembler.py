@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
+from fedens.data.rows import Indices
 from fedens.models.layout import Layout
 from fedens.training.kernels import instructions as codes
 from fedens.training.kernels.instructions import Instruction
@@ -34,6 +35,9 @@ class Matrix:
 
     def row(self, index: int) -> Self:
         return replace(self, start=self.start + index * self.stride, rows=1)
+
+    def first_rows(self, count: int) -> Self:
+        return replace(self, rows=count)
 
     def first_columns(self, count: int) -> Self:
         return self if count == self.columns else replace(self, columns=count, spare=False)
@@ -76,12 +80,17 @@ class Assembler:
     def __init__(self, model: nn.Module, rows: int, training: bool) -> None:
         layout = Layout.of_parameters(model)
         self.rows, self.training = rows, training
-        self.instructions: list[Instruction] = []
+        self._instructions: list[Instruction] = []
         self.constants: list[float] = []
         self.end = 2 * padded(layout.size)
         self._gradient_start = padded(layout.size)
         self._entries = {model.get_parameter(entry.name): entry for entry in layout.entries}
         self._known_constants: dict[bytes, int] = {}
+
+    def take_fields(self) -> Indices:
+        """The instructions since the last call, end to end."""
+        written, self._instructions = self._instructions, []
+        return np.array(written, np.int64).ravel()
 
     def weight(self, parameter: Tensor) -> Matrix:
         entry = self._entries[parameter]
@@ -111,11 +120,11 @@ class Assembler:
 
     def stack(self, count: int, columns: int) -> Stack:
         """New scratch for `count` matrices with a row for each row of the chunk."""
-        return Stack(replace(self.matrix(count * self.rows, columns), rows=self.rows), count)
+        return Stack(self.matrix(count * self.rows, columns).first_rows(self.rows), count)
 
     def product(self, out: Matrix, left: Matrix, right: Matrix, base: Matrix | None = None) -> None:
         """out = base + left·right"""
-        self.instructions.append(
+        self._instructions.append(
             Instruction(
                 codes.PRODUCT,
                 m=out.rows,
@@ -157,7 +166,7 @@ class Assembler:
 
     def transposed(self, matrix: Matrix) -> Matrix:
         """A transposed copy, since the right factor of a product is read along its rows."""
-        out = replace(self.matrix(padded(matrix.columns), matrix.rows), rows=matrix.columns)
+        out = self.matrix(padded(matrix.columns), matrix.rows).first_rows(matrix.columns)
         self._append(codes.TRANSPOSE, out, right=matrix.start, right_stride=matrix.stride)
         return out
 
@@ -179,9 +188,13 @@ class Assembler:
         """Replace the logits by the gradient of the batch's mean loss."""
         self._append(codes.CROSS_ENTROPY, logits)
 
+    def normalise(self, matrix: Matrix) -> None:
+        """Divide a matrix whose rows are not padded by its Frobenius norm."""
+        self._append(codes.NORMALISE, matrix)
+
     def _append(self, operation: int, out: Matrix, **fields: int) -> None:
         instruction = Instruction(operation, out.rows, out.columns, out.start, out.stride, **fields)
-        self.instructions.append(instruction)
+        self._instructions.append(instruction)
 
     def _amend(self, **fields: int) -> None:
-        self.instructions[-1] = self.instructions[-1]._replace(**fields)
+        self._instructions[-1] = self._instructions[-1]._replace(**fields)

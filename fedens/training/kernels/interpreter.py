@@ -3,13 +3,21 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedens.data.rows import Indices
 from fedens.training.kernels import instructions as codes
 from fedens.training.kernels.compiling import entry_point, inlined, inner
-from fedens.training.kernels.pointwise import activate, chain, cross_entropy
+from fedens.training.kernels.pointwise import (
+    Floats,
+    activate,
+    chain,
+    copy,
+    cross_entropy,
+    normalise,
+)
 from fedens.training.kernels.products import multiply
-from fedens.training.kernels.program import Floats, Machine
+from fedens.training.kernels.program import Machine
 from fedens.training.kernels.vectors import (
     LANES,
     flush_denormals,
@@ -32,16 +40,43 @@ def run(machine: Machine, x: Floats, labels: Indices, batch: Indices, logits: Fl
     for index in range(chunks):
         chunk = batch[index * size : (index + 1) * size]
         _load_chunk(machine, x, chunk)
-        memory, base_needs = machine.memory, codes.AFTER_FIRST_CHUNK if index else codes.ALWAYS
-        for step in range(len(machine.instructions)):
-            instruction = machine.instructions[step]
-            if instruction.operation == codes.PRODUCT:
-                multiply(memory, instruction, instruction.add_base >= base_needs)
-            else:
-                loss += _execute(memory, instruction, labels, chunk, weight)
+        loss += execute(machine.memory, machine.instructions, index == 0, labels, chunk, weight)
         if len(logits):
             _store_logits(machine, chunk, logits)
     restore_denormals(mode)
+    return loss
+
+
+@inner
+def execute(
+    memory: Floats,
+    instructions: NDArray[Any],
+    is_first_chunk: bool,
+    labels: Indices,
+    chunk: Indices,
+    weight: np.float32,
+) -> float:
+    """Return the sum of the losses of the rows `chunk`. Each counts `weight` in the gradient."""
+    base_from, loss = codes.ALWAYS if is_first_chunk else codes.AFTER_FIRST_CHUNK, 0.0
+    for index in range(len(instructions)):
+        instruction = instructions[index]
+        if instruction.operation == codes.PRODUCT:
+            multiply(memory, instruction, instruction.add_base >= base_from)
+            continue
+        stride = instruction.out_stride
+        out = memory[instruction.out : instruction.out + instruction.m * stride]
+        if instruction.operation == codes.TRANSPOSE:
+            _transpose(memory, instruction)
+        elif instruction.operation == codes.ACTIVATE:
+            activate(out, instruction.activation)
+        elif instruction.operation == codes.CHAIN:
+            chain(out, memory[instruction.gate :], instruction.activation)
+        elif instruction.operation == codes.NORMALISE:
+            normalise(out)
+        else:
+            for row in range(instruction.m):
+                logits = out[row * stride : row * stride + instruction.n]
+                loss += cross_entropy(logits, labels[chunk[row]], weight)
     return loss
 
 
@@ -66,29 +101,10 @@ def _store_logits(machine: Machine, chunk: Indices, logits: Floats) -> None:
 
 
 @inner
-def _execute(
-    memory: Floats, instruction: Any, labels: Indices, chunk: Indices, weight: np.float32
-) -> float:
-    """Carry out anything but a product, and return its loss."""
-    m, n, stride = instruction.m, instruction.n, instruction.out_stride
-    out, loss = memory[instruction.out : instruction.out + m * stride], 0.0
-    if instruction.operation == codes.TRANSPOSE:
-        for row in range(0, n, LANES):
-            for column in range(0, m, LANES):
-                source = instruction.right + row * instruction.right_stride + column
-                target = instruction.out + column * stride + row
-                transpose_block(memory, source, instruction.right_stride, n - row, target, stride)
-    elif instruction.operation == codes.ACTIVATE:
-        activate(out, instruction.activation)
-    elif instruction.operation == codes.CHAIN:
-        chain(out, memory[instruction.gate :], instruction.activation)
-    else:
-        for row in range(m):
-            loss += cross_entropy(out[row * stride : row * stride + n], labels[chunk[row]], weight)
-    return loss
-
-
-@inner
-def copy(out: Floats, source: Floats, count: int) -> None:
-    for i in range(count):
-        out[i] = source[i]
+def _transpose(memory: Floats, instruction: Any) -> None:
+    stride, out_stride = instruction.right_stride, instruction.out_stride
+    for row in range(0, instruction.n, LANES):
+        for column in range(0, instruction.m, LANES):
+            source = instruction.right + row * stride + column
+            target = instruction.out + column * out_stride + row
+            transpose_block(memory, source, stride, instruction.n - row, target, out_stride)

@@ -1,11 +1,11 @@
-"""Smooth activations and the loss, as plain loops that LLVM vectorises."""
+"""Copies, smooth activations and the loss, as plain loops that LLVM vectorises."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedens.training.kernels.compiling import contracted, inner
+from fedens.training.kernels.compiling import contracted, inner, reordered
 from fedens.training.kernels.instructions import TANH
 
 Floats = NDArray[np.float32]
@@ -17,6 +17,29 @@ _LN2_HIGH = np.float32(355 / 512)  # so short that n·_LN2_HIGH is exact
 _LN2_LOW = np.float32(math.log(2) - 355 / 512)
 _ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in the lowest bits
 _TAYLOR = tuple(np.float32(1 / math.factorial(order)) for order in range(7, 0, -1))
+
+
+@inner
+def copy(out: Floats, source: Floats, count: int) -> None:
+    for i in range(count):
+        out[i] = source[i]
+
+
+@inner
+def clear(values: Floats) -> None:
+    for i in range(len(values)):
+        values[i] = 0
+
+
+@reordered
+def normalise(values: Floats) -> None:
+    """Zeros stay zeros. The squares are summed as float64, where they cannot overflow."""
+    squares = 0.0
+    for i in range(len(values)):
+        squares += np.float64(values[i]) * np.float64(values[i])
+    scale = 1 / math.sqrt(squares) if squares else 0.0
+    for i in range(len(values)):
+        values[i] *= scale
 
 
 @contracted

@@ -1,6 +1,6 @@
 """A model as a table of instructions, and the memory in which it runs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,10 @@ from fedens.models.classifier import NeuralODE
 from fedens.models.layout import Layout
 from fedens.training.kernels.assembler import MOST_ROWS, Assembler
 from fedens.training.kernels.instructions import RECORD
+from fedens.training.kernels.muon import write_polar_factors
 from fedens.training.kernels.networks import write_mlp, write_neural_ode
+from fedens.training.kernels.pointwise import Floats
 from fedens.training.kernels.vectors import LANES, padded
-
-Floats = NDArray[np.float32]
 
 CACHE_FLOATS = 1 << 18  # scratch that stays in a core's own cache
 MOST_FLOATS = 1 << 24  # of scratch, unless a single row needs more
@@ -32,6 +32,7 @@ class Machine(NamedTuple):
     per_row: Indices
     fields: Indices  # the same, for a chunk of `loaded_rows[0]` rows
     instructions: NDArray[Any]  # `fields`, seen as records
+    polar_factors: NDArray[Any]  # Muon's instructions, or none
     loaded_rows: Indices  # (1,)
     chunk_rows: int  # the most in a chunk
     memory: Floats
@@ -42,51 +43,64 @@ class Machine(NamedTuple):
     logits_per_row: int
 
 
+class _Listing(NamedTuple):
+    """What was written for a chunk of some number of rows."""
+
+    fields: Indices
+    logits: int
+    end: int
+
+
 class Program:
     """The forward pass of a model on a chunk of rows and, if `training`, the backward pass."""
 
-    def __init__(self, model: nn.Module, features: int, solver_steps: int, training: bool) -> None:
+    def __init__(
+        self, model: nn.Module, features: int, solver_steps: int, *, training: bool, muon: bool
+    ) -> None:
         self._size, self._features = Layout.of_parameters(model).size, features
-        written = []
+        listings = []
         for rows in (1, 2):
             code = Assembler(model, rows, training)
+            if muon:
+                write_polar_factors(code, model)
+            self._polar_factors = code.take_fields().view(RECORD)
             x = code.stack(1, features)[0]
             if isinstance(model, NeuralODE):
                 logits = write_neural_ode(code, model, x, solver_steps)
             else:
-                assert isinstance(model, MLP)
-                logits = write_mlp(code, model, x)
-            written.append(np.append([code.end, logits.start], code.instructions))
-        self._per_row = written[1] - written[0]
-        self._fixed = written[0] - self._per_row
-        self._constants = np.array(code.constants[::-1], np.float32)
+                logits = write_mlp(code, cast(MLP, model), x)
+            listings.append(_Listing(code.take_fields(), logits.start, code.end))
+        self._per_row = _Listing(*(two - one for one, two in zip(*listings, strict=True)))
+        self._fixed = _Listing(*(2 * one - two for one, two in zip(*listings, strict=True)))
+        self._constants, self._inputs = np.array(code.constants[::-1], np.float32), x.start
 
-        row_floats = int(self._per_row[0])
+        row_floats = self._per_row.end
         rows = min(max(CACHE_FLOATS // row_floats, FEWEST_ROWS), MOST_ROWS)
         self._chunk_rows = max(1, min(rows, MOST_FLOATS // row_floats))
         self._origin = padded(len(self._constants))
         # Products read whole vectors, so up to one past the last matrix.
-        self.floats = self._origin + int(self._fixed[0]) + self._chunk_rows * row_floats + LANES
+        self.floats = self._origin + self._fixed.end + self._chunk_rows * row_floats + LANES
 
     def load(self, scratch: Floats) -> Machine:
         """Set up in `scratch`, which is aligned and at least `floats` long."""
         size, origin = self._size, self._origin
         scratch[origin - len(self._constants) : origin] = self._constants
-        memory, fields = scratch[origin:], np.empty_like(self._fixed[2:])
-        inputs = memory[2 * padded(size) :][: self._chunk_rows * padded(self._features)]
+        memory, fields = scratch[origin:], np.empty_like(self._fixed.fields)
+        inputs = memory[self._inputs :][: self._chunk_rows * padded(self._features)]
         return Machine(
-            self._fixed[2:],
-            self._per_row[2:],
-            fields,
-            fields.view(RECORD),
-            np.zeros(1, np.int64),
-            self._chunk_rows,
-            memory,
-            memory[:size],
-            memory[padded(size) :][:size],
-            inputs.reshape(self._chunk_rows, -1),
-            int(self._fixed[1]),
-            int(self._per_row[1]),
+            fixed=self._fixed.fields,
+            per_row=self._per_row.fields,
+            fields=fields,
+            instructions=fields.view(RECORD),
+            polar_factors=self._polar_factors,
+            loaded_rows=np.zeros(1, np.int64),
+            chunk_rows=self._chunk_rows,
+            memory=memory,
+            weights=memory[:size],
+            gradient=memory[padded(size) :][:size],
+            inputs=inputs.reshape(self._chunk_rows, -1),
+            logits_fixed=self._fixed.logits,
+            logits_per_row=self._per_row.logits,
         )
 
 
