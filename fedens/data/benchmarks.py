@@ -4,6 +4,7 @@ import functools
 import gzip
 import importlib.util
 import tarfile
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -21,6 +22,8 @@ SYSTEM_FOLDER = Path("/usr/share/datasets")
 _FASHION = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _CIFAR = "https://www.cs.toronto.edu/~kriz"
+_TFF = "https://storage.googleapis.com/tff-datasets-public"
+_FEMNIST_SHA256 = "fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0"
 # For each set its address, and the checksum of each file there.
 FILES = {
     "fashion-mnist": (
@@ -43,6 +46,7 @@ FILES = {
     ),
     "cifar10": (_CIFAR, {"cifar-10-binary.tar.gz": "md5:c32a1d4ab5d03f1284b67883e8d87530"}),
     "cifar100": (_CIFAR, {"cifar-100-binary.tar.gz": "md5:03b5dce01913d631647c71ecec9e9cb8"}),
+    "femnist": (_TFF, {"fed_emnist.tar.bz2": f"sha256:{_FEMNIST_SHA256}"}),
 }
 
 
@@ -69,16 +73,21 @@ def _digits() -> Source:
 
 @functools.lru_cache(maxsize=2)
 def _read(name: str, folder: Path) -> Source:
-    address, checksums = FILES[name]
-    paths = []
-    for filename, checksum in checksums.items():
-        path = folder / filename
-        if not path.exists() and not path.with_suffix("").exists():
-            download(f"{address}/{filename}", checksum, path)
-        paths.append(path if path.exists() else path.with_suffix(""))
+    if name == "femnist":
+        return _read_femnist(folder)
     if name.startswith("cifar"):
-        return _read_cifar(paths[0], label_bytes=1 if name == "cifar10" else 2)
+        return _read_cifar(_fetched(name, folder)[0], label_bytes=1 if name == "cifar10" else 2)
+    if not is_idx_folder(folder) or folder.is_relative_to(cache_folder()):
+        _fetched(name, folder)
     return read_idx_folder(folder)
+
+
+def _fetched(name: str, folder: Path) -> list[Path]:
+    address, checksums = FILES[name]
+    for filename, checksum in checksums.items():
+        if not (folder / filename).exists():
+            download(f"{address}/{filename}", checksum, folder / filename)
+    return [folder / filename for filename in checksums]
 
 
 def is_idx_folder(folder: Path) -> bool:
@@ -131,6 +140,42 @@ def _read_cifar(path: Path, label_bytes: int) -> Source:
         for rows in (train, test)
     ]
     return Source(records[0], test=records[1])
+
+
+def _read_femnist(folder: Path) -> Source:
+    """TensorFlow Federated's version: HDF5 files with examples/<writer>/{pixels, label}."""
+    if importlib.util.find_spec("h5py") is None:
+        raise InputError("FEMNIST's files need h5py. Install it: pip install 'fedens[femnist]'.")
+    paths = [folder / f"fed_emnist_{part}.h5" for part in ("train", "test")]
+    if not all(path.exists() for path in paths):
+        _unpack(_fetched("femnist", folder)[0], paths)
+    train, test = map(_read_writers, paths)
+    return train.with_test(test)
+
+
+def _unpack(path: Path, targets: list[Path]) -> None:
+    try:
+        with tarfile.open(path) as archive, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            archive.extractall(scratch, filter="data")
+            for target in targets:
+                (Path(scratch) / target.name).replace(target)
+    except (OSError, EOFError, tarfile.TarError) as error:
+        raise _damaged(path, error) from None
+
+
+def _read_writers(path: Path) -> Source:
+    import h5py
+
+    try:
+        with h5py.File(path) as file:
+            # The pixels are 8-bit values stored as floats, at four times the memory.
+            writers = {
+                name: Source(as_records(np.rint(255 * g["pixels"][()]).astype("u1"), g["label"]))
+                for name, g in file["examples"].items()
+            }
+    except (OSError, KeyError) as error:
+        raise _damaged(path, error) from None
+    return Source.join(writers)
 
 
 def _damaged(path: Path, error: Exception) -> InputError:

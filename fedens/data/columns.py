@@ -17,6 +17,7 @@ from fedens.errors import InputError
 Column = NDArray[np.float64] | Coded  # a missing number is NaN
 Content = Literal["numbers", "text", "nothing"]
 
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})  # in any letter case
 # Missing among numbers, but categories like any other among text.
 PLACEHOLDERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "missing", "n.a.", "n.d."})
 

@@ -7,7 +7,7 @@ MAX_CLASSES = 1_000
 MAX_CATEGORIES = 1_000  # of one column
 MAX_COLUMNS = 10_000  # of a table, as read and as encoded
 MAX_WHITENED_FEATURES = 4_096
-MAX_TEXT_BYTES = 2**30  # a CSV, JSON or Parquet file
+MAX_TEXT_BYTES = 2**30  # a CSV or JSON file
 MAX_WORKBOOK_BYTES = 2**28  # an .xlsx file, unpacked
 
 
@@ -20,4 +20,12 @@ def require_memory(size: float, what: str, remedy: str) -> None:
         raise InputError(
             f"{what} would take {size / 2**30:,.1f} GiB, and the limit is half of this machine's "
             f"memory, {allowed / 2**30:,.1f} GiB. {remedy}"
+        )
+
+
+def require_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(
+            f"{what} is over the limit of {limit // 2**20:,} MiB for its format. Convert it to "
+            "Parquet or .npz, or divide it into a file for each client."
         )

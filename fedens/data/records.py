@@ -100,15 +100,17 @@ class Source:
 
     @staticmethod
     def join(parts: Mapping[str, "Source"]) -> "Source":
-        """One source from one for each client."""
+        """One source from several. Each is one client, unless all name clients of their own."""
         if not parts:
             raise InputError("The data holds no clients. Give at least one.")
         parts = dict(sorted(parts.items()))
         sizes = [len(part.records) for part in parts.values()]
         tests = {name: part.test for name, part in parts.items() if part.test is not None}
+        named = [part.clients for part in parts.values() if part.clients is not None]
+        whole = Coded(np.repeat(np.arange(len(parts), dtype=np.int32), sizes), tuple(parts))
         return Source(
             Records.join({name: part.records for name, part in parts.items()}),
-            Coded(np.repeat(np.arange(len(parts), dtype=np.int32), sizes), tuple(parts)),
+            Coded.join(named) if len(named) == len(parts) else whole,
             Records.join(tests) if tests else None,
             tuple(dict.fromkeys(note for part in parts.values() for note in part.notes)),
             sum(part.unlabelled for part in parts.values()),

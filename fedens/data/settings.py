@@ -38,15 +38,15 @@ class DataSettings(Section):
     scaling: ScalingName = "standard"
     min_count: int | None = Field(None, ge=0)  # None is 0, except in a deployment
     augment: bool = False
-    label_map: dict[str, Label] = {}
+    label_map: dict[str, Label] = Field(default_factory=dict)
     classes: list[Label] | None = Field(None, min_length=2)  # by default the clients name them
 
     label: ColumnKey | None = None
     client: ColumnKey | None = None
-    drop: list[ColumnKey] = []
-    categorical: list[ColumnKey] = []
-    numeric: list[ColumnKey] = []
-    missing: dict[str, list[Label]] = {}
+    drop: list[ColumnKey] = Field(default_factory=list)
+    categorical: list[ColumnKey] = Field(default_factory=list)
+    numeric: list[ColumnKey] = Field(default_factory=list)
+    missing: dict[str, list[Label]] = Field(default_factory=dict)
     columns: list[str] | None = None
     header: bool | None = None
     encoding: str = "utf-8"
@@ -77,6 +77,15 @@ class DataSettings(Section):
     @classmethod
     def _accept_one_column(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise unknown("encoding", encoding, ("utf-8", "utf-16", "cp1252")) from None
+        return encoding
 
     def absolute(self, base: Path) -> Self:
         """These settings with relative paths taken from `base`."""

@@ -1,0 +1,270 @@
+"""Table files and DataFrames as named columns of cells, whose meaning is not yet decided."""
+
+import csv
+import gzip
+import itertools
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedens.data.columns import key_of
+from fedens.data.headers import find_header
+from fedens.data.limits import (
+    MAX_COLUMNS,
+    MAX_TEXT_BYTES,
+    MAX_WORKBOOK_BYTES,
+    require_memory,
+    require_size,
+)
+from fedens.data.settings import DataSettings
+from fedens.data.wording import counted, listed
+from fedens.errors import InputError, unknown
+
+Line = tuple[int, list[str]]  # its number in the file, and its cells
+
+# A comma comes last because it also occurs in numbers, as in "1,5;2,5".
+_SEPARATORS = "\t;|,"
+_SAMPLE_LINES = 200
+_CHUNK_CELLS = 2**17
+
+
+@dataclass(frozen=True)
+class Sheet:
+    where: str  # what messages call it
+    names: list[str]  # "" where a column has none
+    cells: list[pa.ChunkedArray]
+    lines: Sequence[int]  # where each row is in the file
+    separator: str | None = None  # of a text file
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.cells or not len(self.lines):
+            raise InputError(f"{self.where} has no rows of data. Check that it is the right one.")
+        _check_width(len(self.cells), self.where)
+        keys = Counter(key_of(name) for name in self.layout)
+        if twins := [name for name in self.layout if keys[key_of(name)] > 1]:
+            raise InputError(
+                f"{self.where} has columns of the same name: {listed(twins)}. Rename them, or "
+                "give all the names in data.columns."
+            )
+
+    @property
+    def layout(self) -> list[str]:
+        return [name or f"column {position}" for position, name in enumerate(self.names)]
+
+    def place(self, row: int) -> str:
+        return f"{self.where}, {'line' if self.separator else 'row'} {self.lines[row]}"
+
+
+def read_sheet(path: Path, data: DataSettings, expected: Collection[str]) -> Sheet:
+    """The table in a file. A first row that holds any of the `expected` names is a header."""
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return _read_parquet(path, data)
+    if path.suffix.lower() == ".xlsx":
+        return _from_lines(_workbook_lines(path, data), path.name, None, data, expected)
+    require_size(path.name, path.stat().st_size, MAX_TEXT_BYTES)
+    try:
+        separator = _separator(list(itertools.islice(_text(path, data), _SAMPLE_LINES)))
+        return _from_lines(_text_lines(path, data, separator), path.name, separator, data, expected)
+    except UnicodeError:
+        raise InputError(
+            f"{path.name} is not text in the encoding {data.encoding}. Save it as UTF-8, or set "
+            'data.encoding, for example to "utf-16" or "cp1252".'
+        ) from None
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"{path.name} is damaged: {error}. Get a complete copy.") from None
+
+
+def from_frame(frame: Any, data: DataSettings) -> Sheet:
+    """A pandas DataFrame, without its index."""
+    cells = []
+    for _, series in frame.items():
+        try:
+            cells.append(pa.chunked_array(pa.array(series, from_pandas=True)))
+        except pa.ArrowException:  # numbers and text in one column
+            cells.append(pa.chunked_array(pa.array(series.astype("string"), from_pandas=True)))
+    counted_off = list(frame.columns) == list(range(len(cells)))
+    names = ["" if counted_off else str(name).strip() for name in frame.columns]
+    where = "the DataFrame"
+    return Sheet(where, _renamed(names, data, where), cells, range(len(frame)))
+
+
+def from_arrow(table: pa.Table, where: str, data: DataSettings) -> Sheet:
+    names = _renamed([name.strip() for name in table.column_names], data, where)
+    return Sheet(where, names, table.columns, range(1, len(table) + 1))
+
+
+def _read_parquet(path: Path, data: DataSettings) -> Sheet:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            _check_width(file.metadata.num_columns, path.name)
+            size = 16 * file.metadata.num_rows * file.metadata.num_columns
+            require_memory(size, f"The cells of {path.name}", "Use fewer rows or columns.")
+            return from_arrow(file.read(), path.name, data)
+    except pa.ArrowException as error:
+        raise InputError(f"{path.name} is not a Parquet file: {error} Export it again.") from None
+
+
+def _workbook_lines(path: Path, data: DataSettings) -> Iterator[Line]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        require_size(f"{path.name}, unpacked,", size, MAX_WORKBOOK_BYTES)
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise InputError(f"{path.name} is not an .xlsx file: {error}. Save it again.") from None
+    try:
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        for sheet in sheets.values():
+            sheet.reset_dimensions()  # which some programs record wrongly
+        if data.sheet is not None and data.sheet not in sheets:
+            raise unknown("sheet", data.sheet, sheets)
+        filled = [
+            title
+            for title, sheet in sheets.items()
+            if sheet.sheet_state == "visible" and any(map(any, sheet.values))
+        ]
+        if data.sheet is None and len(filled) > 1:
+            raise InputError(
+                f"{path.name} has the sheets {listed(filled)}. Name one in data.sheet."
+            )
+        for title in [data.sheet] if data.sheet else filled:
+            for number, row in enumerate(sheets[title].values, start=1):
+                yield number, ["" if cell is None else str(cell) for cell in row]
+    finally:
+        book.close()
+
+
+def _text(path: Path, data: DataSettings) -> Iterator[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding=data.encoding) as file:
+        first = file.readline().removeprefix("\ufeff")
+        if "\0" in first:
+            raise UnicodeError
+        size = 0
+        for line in itertools.chain([first], file):
+            if (size := size + len(line)) > MAX_TEXT_BYTES:
+                require_size(f"{path.name}, unpacked,", size, MAX_TEXT_BYTES)
+            yield line
+
+
+def _separator(sample: list[str]) -> str:
+    """The separator that cuts the most lines into the same number of cells, else a space."""
+
+    def agreement(separator: str) -> float:
+        try:
+            rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+            widths = Counter(len(row) for row in rows if "".join(row).strip())
+        except csv.Error:
+            return 0
+        return max((n / widths.total() for width, n in widths.items() if width > 1), default=0)
+
+    best = max(_SEPARATORS, key=agreement)
+    return best if agreement(best) > 0 else " "
+
+
+def _text_lines(path: Path, data: DataSettings, separator: str) -> Iterator[Line]:
+    text = map(str.strip, _text(path, data)) if separator == " " else _text(path, data)
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+    start = 1
+    try:
+        for row in reader:
+            yield start, row
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path.name}, line {start} has a quotation mark out of place ({error}). Put the "
+            "whole cell in quotation marks, and double those inside it."
+        ) from None
+
+
+def _from_lines(
+    lines: Iterator[Line],
+    where: str,
+    separator: str | None,
+    data: DataSettings,
+    expected: Collection[str],
+) -> Sheet:
+    lines = (line for line in lines if any(map(str.strip, line[1])))
+    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    if not sample:
+        raise InputError(f"{where} is empty. Check that it is the right file.")
+    _check_width(max(len(row) for _, row in sample), where)
+    titles, has_header = find_header([row for _, row in sample], where, data.header, expected)
+    header, body = sample[titles][1] if has_header else [], sample[titles + has_header :]
+    widths = Counter(len(row) for _, row in body or sample)
+    # A workbook stores no empty cells at the end of a row.
+    width = widths.most_common(1)[0][0] if separator else max(len(header), *widths)
+
+    numbers: list[int] = []
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
+    rest, repeats = itertools.chain(body, lines), 0
+    while chunk := list(itertools.islice(rest, max(_CHUNK_CELLS // width, 256))):
+        flat: list[str] = []
+        for number, row in chunk:
+            if row == header:
+                repeats += 1
+                continue
+            if len(row) != width:
+                row = _padded(row, width, number, where, separator)
+            numbers.append(number)
+            flat += row
+        for position, column in enumerate(chunks):
+            column.append(pc.utf8_trim_whitespace(pa.array(flat[position::width], pa.string())))
+    cells = [pa.chunked_array(column, pa.string()) for column in chunks]
+
+    names = [" ".join(name.split()) for name in header]
+    names += [""] * (width - len(names))
+    while cells and not names[len(cells) - 1] and not pc.any(pc.not_equal(cells[-1], "")).as_py():
+        cells.pop()  # what a separator at the end of each line leaves
+    if has_header and (any(names[width:]) or len(cells) > len(header)):
+        raise InputError(
+            f"The header of {where} has {len(header)} cells, but its rows have {width}. Give "
+            "every column a name, and put quotation marks round cells that hold the separator."
+        )
+    notes = []
+    if titles:
+        notes.append(f"{where}: {counted(titles, 'title row')} above the table skipped.")
+    if repeats:
+        notes.append(f"{where}: {counted(repeats, 'repeat')} of the header skipped.")
+    if not has_header and data.columns is None:
+        notes.append(f"{where} has no header, so its columns are numbered from 0.")
+    names = _renamed(names[: len(cells)], data, where)
+    return Sheet(where, names, cells, numbers, separator, tuple(notes))
+
+
+def _padded(row: list[str], width: int, line: int, where: str, separator: str | None) -> list[str]:
+    if separator is None and not any(row[width:]):
+        return (row + [""] * width)[:width]
+    raise InputError(
+        f"{where}, line {line} has {counted(len(row), 'cell')}, but the other rows have {width}. "
+        "Complete or remove it, and put quotation marks round cells that hold the separator."
+    )
+
+
+def _renamed(names: list[str], data: DataSettings, where: str) -> list[str]:
+    if data.columns is not None and len(data.columns) != len(names):
+        raise InputError(
+            f"data.columns has {len(data.columns)} names, but {where} has {len(names)} columns. "
+            "Give one name for each."
+        )
+    return data.columns or names
+
+
+def _check_width(columns: int, where: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(
+            f"{where} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Give wider data "
+            "as an .npz file."
+        )
