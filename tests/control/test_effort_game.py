@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from pytest import approx
 
 from fedens.control.effort_game import EffortGame
 from fedens.errors import InputError
@@ -15,14 +14,14 @@ def even_game(clients):
     ("clients", "critical"), [(100, 2.855672), (1000, 2.882390), (10**6, 2.885387)]
 )
 def test_critical_reward_tends_to_two_over_log_two(clients, critical):
-    assert even_game(clients).critical_reward() == approx(critical, abs=1e-6)
+    assert even_game(clients).critical_reward() == pytest.approx(critical, abs=1e-6)
 
 
 @pytest.mark.parametrize(("reward", "mean"), [(1.9, 1), (2.8, 1.2050), (2.9, 15.8056), (4, 20)])
 def test_mean_effort_jumps_at_the_critical_reward(reward, mean):
     found = even_game(100).equilibrium(reward)
     assert found.converged
-    assert found.mean == approx(mean, abs=1e-4)
+    assert found.mean == pytest.approx(mean, abs=1e-4)
 
 
 @pytest.mark.parametrize("reward", [0, 2.0, 2.4, 30])
@@ -36,12 +35,12 @@ def test_no_client_gains_by_deviating_and_the_potential_tracks_its_payoff(reward
             gain = (game.payoffs(other, reward) - game.payoffs(efforts, reward))[client]
             rise = game.potential(other, reward) - game.potential(efforts, reward)
             assert gain <= 1e-9
-            assert rise == approx(game.shares[client] * gain, abs=1e-9)
+            assert rise == pytest.approx(game.shares[client] * gain, abs=1e-9)
 
 
 def test_a_lone_client_jumps_when_the_reward_meets_its_cost():
     game = EffortGame([0.3], 1, 5)
-    assert game.critical_reward() == approx(0.3)
+    assert game.critical_reward() == pytest.approx(0.3)
     assert [game.equilibrium(reward).mean for reward in (0.29, 0.3)] == [1, 5]
 
 

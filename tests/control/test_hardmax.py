@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from pytest import approx
 
 from fedens.control.hardmax import attend, cluster, group_updates
 from fedens.errors import InputError
@@ -14,7 +13,7 @@ def test_a_tied_token_approaches_the_face_geometrically(alpha):
     tokens = [*CORNERS, (0.5, 0)]
     for k in range(1, 6):
         tokens = attend(tokens, alpha)
-        assert tokens == approx(np.array([*CORNERS, (1 - 0.5 / (1 + alpha) ** k, 0)]))
+        assert tokens == pytest.approx(np.array([*CORNERS, (1 - 0.5 / (1 + alpha) ** k, 0)]))
 
 
 def test_ties_survive_rotation():
@@ -22,7 +21,7 @@ def test_ties_survive_rotation():
         turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
         found = cluster(np.array([*CORNERS, (0.5, 0)]) @ turn)
         assert found.converged
-        assert found.tokens == approx(np.array([*CORNERS, (1, 0)]) @ turn, abs=1e-9)
+        assert found.tokens == pytest.approx(np.array([*CORNERS, (1, 0)]) @ turn, abs=1e-9)
         assert found.leaders.tolist() == [True] * 4 + [False]
 
 
@@ -32,13 +31,13 @@ def test_a_token_just_off_the_tie_joins_a_corner():
 
 def test_on_a_line_tokens_join_the_end_of_their_sign():
     found = cluster(torch.tensor([[-1], [-0.5], [0.2], [3]], requires_grad=True))
-    assert found.tokens.ravel() == approx([-1, -1, 3, 3])
+    assert found.tokens.ravel() == pytest.approx([-1, -1, 3, 3])
 
 
 def test_many_tokens_follow_the_formula():
     z = np.random.default_rng(0).normal(size=(700, 3))
     goal = (z @ z.T).argmax(axis=1)
-    assert attend(z) == approx((z + z[goal]) / 2)
+    assert attend(z) == pytest.approx((z + z[goal]) / 2)
     assert (cluster(z, max_steps=1).leaders == (goal == np.arange(700))).all()
     assert not cluster(z, max_steps=1).converged
 
