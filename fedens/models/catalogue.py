@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -40,7 +42,7 @@ def build_model(
         if given is not None:
             return _custom(given, getattr(given, "__name__", type(given).__name__), task)
         if is_reference(settings.name):
-            return _custom(load_reference(settings.name), settings.name, task)
+            return _custom(_load(settings.name), settings.name, task)
         model = (
             _classifier(settings, task) if task.kind == "classification" else _fit(settings, task)
         )
@@ -49,16 +51,21 @@ def build_model(
         return model.train()
 
 
+def _load(reference: str) -> Any:
+    # A file runs only the first time, so what it draws or seeds must not reach the model's stream.
+    with seeded(0):
+        return load_reference(reference)
+
+
 def _custom(source: object, label: str, task: Task) -> nn.Module:
-    classes = task.output_shape[-1]
+    classes, features = task.output_shape[-1], math.prod(task.shape)
     arguments = {
         "shape": task.shape,
         "classes": classes,
         "input_shape": task.shape,
-        "num_classes": classes,
-        "in_features": math.prod(task.shape),
-        "out_features": classes,
         "in_channels": task.shape[0],
+        **dict.fromkeys(("num_classes", "n_classes"), classes),
+        **dict.fromkeys(("in_features", "n_features", "num_features", "input_dim"), features),
     }
     model = instantiate(source, label, arguments)
     check_model(model, label, task)
@@ -128,13 +135,13 @@ def _field(settings: ModelSettings, dim: int) -> nn.Module:
     if not settings.field:
         return Perceptron(dim, settings.width, settings.activation, timed=settings.name == "sanode")
     arguments = {"dim": dim, "width": settings.width}
-    field = instantiate(load_reference(settings.field), settings.field, arguments)
+    field = instantiate(_load(settings.field), settings.field, arguments)
     check_field(field, settings.field, dim)
     return field
 
 
 def _known_field(reference: str, dim: int) -> Callable[[Tensor, Tensor], Tensor]:
-    known = load_reference(reference)
+    known = _load(reference)
     if isinstance(known, type | nn.Module):
         known = instantiate(known, reference, {"dim": dim}).requires_grad_(False)
     check_field(known, reference, dim)
@@ -152,7 +159,7 @@ def _affine(inputs: int, outputs: int) -> Affine:
 
 
 def _dense(sizes: list[int], activation: str) -> MLP:
-    _check_size(sum(map(int.__mul__, sizes, sizes[1:])))
+    _check_size(sum(inputs * outputs for inputs, outputs in pairwise(sizes)))
     return MLP(sizes, activation)
 
 

@@ -19,8 +19,8 @@ CHECK_ROWS = 3
 def instantiate(source: Any, label: str, arguments: dict[str, Any]) -> nn.Module:
     """A private float32 module, from a module or from a class or function that makes one.
 
-    A parameter that has the name of one of `arguments` receives it, default or not. Any other
-    required parameters receive the first two arguments that are left, in order.
+    A parameter that has the name of one of `arguments` receives it, default or not. Under any
+    other name, a required first or second parameter receives the first or second argument.
     """
     if not isinstance(source, nn.Module):
         if not callable(source):
@@ -29,7 +29,9 @@ def instantiate(source: Any, label: str, arguments: dict[str, Any]) -> nn.Module
                 "function that makes one."
             )
         positional, named = _bind(source, label, arguments)
-        with _explained(f"Calling {label} with {named or tuple(positional)}", "Check its code."):
+        given = ", ".join([*map(repr, positional), *(f"{k}={v!r}" for k, v in named.items())])
+        remedy = f"Check its code. It may take these arguments by name: {', '.join(arguments)}."
+        with _explained(f"The call {label}({given})", remedy):
             source = source(*positional, **named)
         if not isinstance(source, nn.Module):
             raise InputError(f"{label} gave a {type(source).__name__}. Return a torch.nn.Module.")
@@ -40,19 +42,18 @@ def instantiate(source: Any, label: str, arguments: dict[str, Any]) -> nn.Module
 def _bind(
     factory: Callable[..., Any], label: str, arguments: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    parameters = inspect.signature(factory).parameters.values()
-    named = {p.name: arguments[p.name] for p in parameters if p.name in arguments}
-    spare = [value for value in list(arguments.values())[:2] if value not in named.values()]
-    positional = []
-    for parameter in parameters:
+    positional, named, by_position = [], {}, list(arguments.values())[:2]
+    for position, parameter in enumerate(inspect.signature(factory).parameters.values()):
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if parameter.name not in named and parameter.default is parameter.empty and not variadic:
-            if not spare:
+        if parameter.name in arguments:
+            named[parameter.name] = arguments[parameter.name]
+        elif parameter.default is parameter.empty and not variadic:
+            if position >= len(by_position):
                 raise InputError(
                     f"{label} needs the argument {parameter.name!r}. Give it a default; the "
                     f"arguments on offer are {', '.join(arguments)}."
                 )
-            named[parameter.name] = spare.pop(0)
+            named[parameter.name] = by_position[position]
         if parameter.kind is parameter.POSITIONAL_ONLY and parameter.name in named:
             positional.append(named.pop(parameter.name))
     return positional, named

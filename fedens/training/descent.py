@@ -39,7 +39,7 @@ class Descent:
             return torch.zeros_like(y) if needed else y[:, :0]
 
         self.local, self.layout, self.count = local, layout, 0
-        self.y, self.lr = y, column(plan.lr)
+        self.y, self.lr, self.clip = y, column(plan.lr), y.new_full((), local.clip)
         self.gain = column(plan.gain) if plan.gain[chosen].any() else None
         self.offset = None if plan.offset is None else rows_of(plan.offset, chosen).to(y.device)
         self.gradient_sum = torch.zeros_like(y) if plan.track_gradient else None
@@ -48,12 +48,12 @@ class Descent:
 
     def step(self, gradient: Tensor) -> None:
         """Uses `gradient` as scratch space."""
-        if len(gradient) < len(self.y):
+        if gradient.shape != self.y.shape:
             self._keep(len(gradient))
         self.count += 1
         if self.local.clip:
             norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-            gradient.div_(norm.div_(self.local.clip).clamp_min_(1))
+            gradient.mul_(torch.div(self.clip, norm, out=norm).clamp_max_(1))
         if self.gradient_sum is not None:
             self.gradient_sum[: len(gradient)].add_(gradient)
         if self.gain is not None:

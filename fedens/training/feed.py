@@ -1,5 +1,7 @@
 """The batches of several clients, step by step, for the torch trainers."""
 
+from typing import NamedTuple
+
 import numba
 import numpy as np
 import torch
@@ -7,11 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedens.data.rows import Indices
-from fedens.randomness import keyed_bits
+from fedens.models.seeding import CPU
+from fedens.randomness import mix
 from fedens.training.batches import shuffle, steps_per_epoch
 from fedens.training.plan import Members
 
 Keys = NDArray[np.uint64]
+BATCH_STREAM = np.uint64(1 << 63)  # keeps the keys of batches apart from those of shuffles
+
+_mix = numba.njit(mix, inline="always")
+
+
+class Batches(NamedTuple):
+    """A batch for each of several clients."""
+
+    indices: Indices  # (clients, width). Padding repeats the last row, so it is just as finite.
+    lengths: Indices  # (clients,)
+    keys: Keys  # (clients,), for dropout and augmentation
 
 
 class Feed:
@@ -21,44 +35,34 @@ class Feed:
         self, members: Members, chosen: Indices, batch_size: int, first_epoch: int
     ) -> None:
         positions = members.positions[chosen]
-        self._firsts, self.sizes = members.rows.offsets[positions], members.rows.sizes(positions)
-        self._width = min(batch_size, int(self.sizes.max()))
-        self._per_epoch = steps_per_epoch(self.sizes, self._width)
+        self._firsts, self._sizes = members.rows.offsets[positions], members.rows.sizes(positions)
+        self._width = min(batch_size, int(self._sizes.max()))
+        self._per_epoch = steps_per_epoch(self._sizes, self._width)
         self._keys, self._first_epoch = members.keys[chosen], first_epoch
-        self._orders = np.zeros(self.sizes.sum(), np.int64)
+        self._orders = np.zeros(self._sizes.sum(), np.int64)
 
-    def batches(self, step: int, active: int) -> tuple[Indices, Indices]:
-        """Row indices (active, width) of the first `active` clients, and their batches' lengths.
-
-        A short batch is padded with its own last row, so padding is finite wherever the batch is.
-        """
-        indices, lengths = np.empty((active, self._width), np.int64), np.empty(active, np.int64)
-        _fill(
-            indices,
-            lengths,
-            self._orders,
-            self._firsts,
-            self.sizes,
-            self._keys,
-            step,
-            self._first_epoch,
+    def batches(self, step: int, active: int) -> Batches:
+        """Those of the first `active` clients."""
+        batches = Batches(
+            np.empty((active, self._width), np.int64),
+            np.empty(active, np.int64),
+            np.empty(active, np.uint64),
         )
-        return indices, lengths
-
-    def keys(self, step: int, active: int) -> Keys:
-        """The key of each batch's dropout and augmentation."""
-        epoch, batch = np.divmod(step, self._per_epoch[:active])
-        return keyed_bits(0, "batch", self._keys[:active], self._first_epoch + epoch, batch)
+        _fill(
+            *batches, self._orders, self._firsts, self._sizes, self._keys, step, self._first_epoch
+        )
+        return batches
 
     def rows_seen(self, steps: Indices) -> Indices:
         epochs, batches = np.divmod(steps, self._per_epoch)
-        return epochs * self.sizes + batches * self._width
+        return epochs * self._sizes + batches * self._width
 
 
 @numba.njit(nogil=True, cache=True)
 def _fill(
     indices: Indices,
     lengths: Indices,
+    batch_keys: Keys,
     orders: Indices,
     firsts: Indices,
     sizes: Indices,
@@ -74,6 +78,8 @@ def _fill(
         epoch, batch = divmod(step, -(-len(order) // width))
         if batch == 0:
             shuffle(order, keys[client], first_epoch + epoch)
+        epoch_key = _mix(keys[client] ^ BATCH_STREAM ^ np.uint64(first_epoch + epoch))
+        batch_keys[client] = _mix(epoch_key ^ np.uint64(batch))
         lengths[client] = min(width, len(order) - batch * width)
         for slot in range(width):
             row = order[min(batch * width + slot, len(order) - 1)]
@@ -81,4 +87,5 @@ def _fill(
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    tensor = torch.from_numpy(array)
+    return tensor if device == CPU else tensor.to(device, non_blocking=True)

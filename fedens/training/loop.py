@@ -64,12 +64,11 @@ class LoopTrainer:
     ) -> None:
         if augment and len(task.shape) != 3:
             raise InputError(
-                f"Augmentation needs images, and these rows have the shape {task.shape}. Turn it off."
+                f"Augmentation needs images, and these rows have shape {task.shape}. Turn it off."
             )
         self.model, self.task, self.local = copy.deepcopy(model), task, local
         self.device, self.augment = torch.device(device), augment
         self.layout, self.traits = Layout.of_parameters(model), traits_of(model, task)
-        self._keyed = augment or self.traits.drops_out or self.traits.draws
         self._pass_rows = max(1, PASS_BYTES // self.traits.row_bytes)
         self._thread = threading.local()
 
@@ -77,6 +76,7 @@ class LoopTrainer:
         # Its change, its mean gradient, its start and its offset.
         return 4 * (4 * self.layout.size + Layout.of_buffers(self.model).size)
 
+    @torch.enable_grad()
     def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
         clients = len(members.positions)
         trained = Trained(
@@ -89,6 +89,7 @@ class LoopTrainer:
         self._train(members, plan, np.flatnonzero(plan.steps), trained)
         return trained
 
+    @torch.enable_grad()
     def gradient(self, members: Members, params: Tensor, buffers: Tensor) -> Tensor:
         gradients = self._zeros(len(members.positions), self.layout.size)
         self._differentiate(members, params, buffers, np.arange(len(gradients)), gradients)
@@ -120,17 +121,16 @@ class LoopTrainer:
         replica.load(start, trained.buffers[member])
         feed = Feed(members, alone, self.local.batch_size, plan.first_epoch)
         descent = Descent(replica.params[None], plan, alone, self.local, self.layout)
-        gradient, loss = torch.empty_like(descent.y), trained.loss[member]
+        gradient, loss = replica.gradient[None], trained.loss[member]
         evaluations, steps = replica.evaluations(), int(plan.steps[member])
 
         for step in range(steps):
-            indices, lengths = feed.batches(step, 1)
-            batch = on_device(indices[0, : lengths[0]], self.device)
+            indices, (length,), key = feed.batches(step, 1)
+            batch = on_device(indices[0, :length], self.device)
             x, y = rows.x.index_select(0, batch), rows.y.index_select(0, batch)
-            key = feed.keys(step, 1) if self._keyed else NO_KEY
             if self.augment:
                 x = crop_and_flip(x[None], key)[0]
-            loss += replica.backward(x, y, key, out=gradient[0])
+            loss.add_(replica.backward(x, y, key), alpha=int(length))
             descent.step(gradient)
 
         torch.sub(replica.params, start, out=trained.delta[member])
@@ -144,7 +144,7 @@ class LoopTrainer:
         self, members: Members, params: Tensor, buffers: Tensor, chosen: Indices, out: Tensor
     ) -> None:
         """Add their full gradients to the rows `chosen` of `out`."""
-        replica, rows, part = self._replica(), members.rows, self._zeros(self.layout.size)
+        replica, rows = self._replica(), members.rows
         replica.prepare(training=False)
         for member in chosen.tolist():
             alone, position = np.array([member]), members.positions[member]
@@ -153,9 +153,8 @@ class LoopTrainer:
             for row in range(first, end, self._pass_rows):
                 span = slice(row, min(row + self._pass_rows, end))
                 with _blaming(member):
-                    key = members.keys[alone]
-                    replica.backward(rows.x[span].clone(), rows.y[span], key, part, end - first)
-                out[member] += part
+                    replica.backward(rows.x[span].clone(), rows.y[span], members.keys[alone])
+                out[member].add_(replica.gradient, alpha=(span.stop - row) / (end - first))
 
     def _replica(self) -> Replica:
         if not hasattr(self._thread, "replica"):

@@ -1,5 +1,7 @@
 """The loss of each row."""
 
+from typing import TypeGuard
+
 from torch import Tensor, nn
 
 from fedens.data.rows import Task
@@ -17,8 +19,19 @@ def row_losses(task: Task, outputs: Tensor, y: Tensor) -> Tensor:
 
 def training_losses(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> Tensor:
     """What a client minimises, by row. A turnpike model takes the mean along its path."""
-    if isinstance(model, NeuralODE) and model.turnpike:
+    if _is_turnpike(model):
         logits = model.logits_along_path(x)
         losses = row_losses(task, logits.flatten(0, 1), y.repeat(len(logits)))
         return losses.view(len(logits), -1).mean(0)
     return row_losses(task, model(x), y)
+
+
+def mean_training_loss(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> Tensor:
+    """The mean of `training_losses`. The usual case is one call, which small models notice."""
+    if task.kind == "classification" and not _is_turnpike(model):
+        return nn.functional.cross_entropy(model(x), y)
+    return training_losses(model, task, x, y).mean()
+
+
+def _is_turnpike(model: nn.Module) -> TypeGuard[NeuralODE]:
+    return isinstance(model, NeuralODE) and model.turnpike

@@ -1,16 +1,16 @@
 """Dropout and image augmentation as functions of a batch's key, with no generator."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedens.randomness import keyed_bits
+from fedens.randomness import keyed_bits, mix
 from fedens.training.feed import Keys, on_device
 
 # How many trailing axes share one draw.
@@ -20,26 +20,19 @@ SHARED_AXES = {
     functional.dropout2d: 2,
     functional.dropout3d: 3,
 }
-# Odd multipliers, as signed 32-bit integers: the golden ratio's and MurmurHash3's two.
-MULTIPLIERS = (0x9E3779B1 - 2**32, 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
-
-
-def key_halves(keys: Keys, device: torch.device) -> Tensor:
-    """(clients, 2) int32, since torch has little arithmetic on unsigned integers."""
-    return on_device(keys.view(np.int32).reshape(-1, 2), device)
+_mix = numba.njit(mix, inline="always")
 
 
 class KeyedDropout(TorchFunctionMode):
-    """While active in a thread, torch's dropout functions and layers hash `key` for their masks.
+    """While active in a thread, torch's dropout functions and layers hash a key for their masks.
 
-    An element's fate depends on the key, the number of the call and its own index. So it is the
-    same under vmap, where `key` (2,) has a value for each client, and with rows added as padding.
+    An element's fate depends on the key, the number of the call and its own index, so rows added
+    as padding change nothing. Under vmap, `client` is the batched index into `keys`.
     """
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, keys: Keys, client: Tensor | int = 0) -> None:
         super().__init__()
-        self.low, self.high = key.unbind()
-        self.calls = 0
+        self.keys, self.client, self.calls = keys, client, 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -53,14 +46,20 @@ class KeyedDropout(TorchFunctionMode):
             return x
         self.calls += 1
         own = max(x.ndim - shared, min(x.ndim, 2))
-        shape = (*x.shape[:own], *[1] * (x.ndim - own))
-        bits = torch.arange(math.prod(shape), dtype=torch.int32, device=x.device).view(shape)
-        bits = (bits ^ self.low).mul_(MULTIPLIERS[0])
-        bits = bits.bitwise_xor_(bits >> 16).add_(self.high + self.calls).mul_(MULTIPLIERS[1])
-        bits = bits.bitwise_xor_(bits >> 13).mul_(MULTIPLIERS[2])
-        kept = bits > min(round(p * 2**32) - 2**31, 2**31 - 1)
-        mask = kept.to(x.dtype).mul_(1 / (1 - p) if p < 1 else 0)
+        masks = np.empty((len(self.keys), *x.shape[:own], *[1] * (x.ndim - own)), np.float32)
+        _draw_masks(masks.reshape(len(masks), -1), self.keys, self.calls, float(p))
+        mask = on_device(masks, x.device)[self.client]
         return x.mul_(mask) if inplace else x * mask
+
+
+@numba.njit(nogil=True, cache=True)
+def _draw_masks(masks: NDArray[np.float32], keys: Keys, call: int, p: float) -> None:
+    threshold, scale = np.uint64(p * 2**53), np.float32(1 / (1 - p) if p < 1 else 0)
+    for client in range(len(keys)):
+        key, mask = _mix(keys[client] ^ np.uint64(call)), masks[client]
+        for index in range(len(mask)):
+            kept = _mix(key ^ np.uint64(index)) >> np.uint64(11) >= threshold
+            mask[index] = scale if kept else np.float32(0)
 
 
 def crop_and_flip(images: Tensor, keys: Keys) -> Tensor:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedens.data.rows import Task
+from fedens.data.rows import Indices, Task
 from fedens.models.flow import flows_of
 from fedens.models.layout import Layout
 from fedens.models.seeding import seeded
+from fedens.training.convolution import compiled_features, compiled_parts
 from fedens.training.feed import Keys
-from fedens.training.losses import training_losses
-from fedens.training.noise import KeyedDropout, key_halves
+from fedens.training.losses import mean_training_loss
+from fedens.training.noise import KeyedDropout
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Traits:
 
     drops_out: bool = False  # calls torch's dropout functions
     draws: bool = False  # takes other numbers from torch's global generator
-    channels_last: bool = False  # has convolutions, and accepts images in their fastest layout
+    channels_last: bool = False  # gains from images in that memory layout, and accepts them
+    needs_pairs: bool = False  # fails on a batch of one row, as after a bare squeeze()
     row_bytes: int = 0  # kept for the backward pass, for each row of a batch
 
 
@@ -53,21 +55,27 @@ class ModelCopy:
 
 
 class Replica(ModelCopy):
-    """One client's model. Its trainable parameters are views of the vector `params`."""
+    """One client's model. Its parameters and their `grad` are views of `params` and `gradient`."""
 
     def __init__(self, model: nn.Module, task: Task, traits: Traits, device: torch.device) -> None:
         super().__init__(model, task, traits, device)
         self.params = self.layout.read(model).to(device)
-        self._leaves = [self.model.get_parameter(entry.name) for entry in self.layout.entries]
-        for leaf, view in zip(self._leaves, self.layout.split(self.params).values(), strict=True):
-            leaf.data = view
+        self.gradient = torch.zeros_like(self.params)
+        gradients = self.layout.split(self.gradient)
+        for name, view in self.layout.split(self.params).items():
+            parameter = self.model.get_parameter(name)
+            parameter.data, parameter.grad = view, gradients[name]
+        compiled = compiled_parts(self.model, device)
+        for module in compiled:
+            module.forward = partial(compiled_features, module)  # type: ignore[method-assign]
+        self._channels_last = traits.channels_last and not compiled
         saved = {entry.name for entry in self.buffer_layout.entries}
         self._unsaved = {n: b.clone() for n, b in self.model.named_buffers() if n not in saved}
 
     def load(self, params: Tensor, buffers: Tensor) -> None:
         self.params.copy_(params)
         for name, value in self.buffer_layout.split(buffers).items():
-            self.model.get_buffer(name).copy_(value)
+            self.model.get_buffer(name).detach().copy_(value)
         # Buffers outside the state dict would otherwise carry one client's data to the next.
         for name, value in self._unsaved.items():
             owner, _, attribute = name.rpartition(".")
@@ -77,25 +85,42 @@ class Replica(ModelCopy):
         for entry in self.buffer_layout.entries:
             out[entry.span] = self.model.get_buffer(entry.name).detach().reshape(-1)
 
+    def changed_unsaved_buffers(self) -> bool:
+        return any(not self.model.get_buffer(n).equal(value) for n, value in self._unsaved.items())
+
     def outputs(self, x: Tensor, key: Keys) -> Tensor:
         with self._noise(key):
-            return self.model(self._laid_out(x))
+            return self.model(self._laid_out(self._paired(x)))[: len(x)]
 
-    def backward(self, x: Tensor, y: Tensor, key: Keys, out: Tensor, rows: int = 0) -> Tensor:
-        """The batch's summed loss. Its gradient, divided by `rows` or else len(x), goes to `out`."""
-        with torch.enable_grad():
-            with self._noise(key):
-                total = training_losses(self.model, self.task, self._laid_out(x), y).sum()
-            if not total.requires_grad:  # this batch met frozen parameters only
-                out.zero_()
-                return total
-            weight = torch.full_like(total, 1 / (rows or len(x)))
-            parts = torch.autograd.grad(total, self._leaves, weight, materialize_grads=True)
-        torch.cat([part.to_dense().reshape(-1) for part in parts], out=out)
-        return total.detach()
+    def backward(self, x: Tensor, y: Tensor, key: Keys) -> Tensor:
+        """The batch's mean loss. Its gradient is left in `gradient`. Needs autograd enabled."""
+        x, y = self._paired(x), self._paired(y)
+        with self._noise(key):
+            loss = mean_training_loss(self.model, self.task, self._laid_out(x), y)
+        self.gradient.zero_()
+        if loss.requires_grad:  # or else this batch met frozen parameters only
+            loss.backward()
+        return loss.detach()
+
+    def backward_each(
+        self, params: Tensor, buffers: Tensor, x: Tensor, y: Tensor, keys: Keys, lengths: Indices
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `BatchedReplica.backward_each`, one client after another."""
+        losses, gradients = params.new_empty(len(x)), torch.empty_like(params)
+        after = torch.empty_like(buffers)
+        for k, length in enumerate(lengths.tolist()):
+            self.load(params[k], buffers[k])
+            losses[k] = length * self.backward(x[k, :length], y[k, :length], keys[k, None])
+            gradients[k] = self.gradient
+            self.store_buffers(after[k])
+        return losses, gradients, after
+
+    def _paired(self, batch: Tensor) -> Tensor:
+        """A row given twice has the same mean loss."""
+        return torch.cat([batch, batch]) if self.traits.needs_pairs and len(batch) == 1 else batch
 
     def _laid_out(self, x: Tensor) -> Tensor:
-        return x.to(memory_format=torch.channels_last) if self.traits.channels_last else x
+        return x.to(memory_format=torch.channels_last) if self._channels_last else x
 
     def _noise(self, key: Keys) -> AbstractContextManager[None]:
         return self._keyed(key) if self.traits.drops_out or self.traits.draws else nullcontext()
@@ -106,7 +131,7 @@ class Replica(ModelCopy):
             if self.traits.draws:
                 stack.enter_context(seeded(int(key[0]), self.device))
             if self.traits.drops_out:
-                stack.enter_context(KeyedDropout(key_halves(key, self.device)[0]))
+                stack.enter_context(KeyedDropout(key))
             yield
 
 

@@ -1,20 +1,36 @@
 """Learning how a model behaves by running a copy of it on made-up rows."""
 
-import copy
-from contextlib import suppress
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedens.data.rows import Task
 from fedens.errors import InputError
 from fedens.models.flow import ADAPTIVE, flows_of
-from fedens.models.seeding import seeded
+from fedens.models.seeding import CPU, seeded
 from fedens.training.losses import training_losses
 from fedens.training.noise import KeyedDropout
-from fedens.training.replica import Traits
+from fedens.training.replica import ModelCopy, Traits
 
 ROWS = 4
+
+
+class _Calls(TorchFunctionMode):
+    """Notes the names of the torch functions called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
 
 
 def made_up_rows(task: Task, rows: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +41,7 @@ def made_up_rows(task: Task, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def traits_of(model: nn.Module, task: Task) -> Traits:
-    trial = copy.deepcopy(model)
+    trial = ModelCopy(model, task, Traits(), CPU).model
     for flow in flows_of(trial):
         if flow.solver in ADAPTIVE:  # which might give up on these rows
             flow.solver = "rk4"
@@ -33,7 +49,7 @@ def traits_of(model: nn.Module, task: Task) -> Traits:
         x, y = made_up_rows(task, ROWS)
         generator = torch.get_rng_state()
         try:
-            with KeyedDropout(torch.zeros(2, dtype=torch.int32)) as dropout:
+            with KeyedDropout(np.zeros(1, np.uint64)) as dropout, _Calls() as calls:
                 row_bytes = _saved_bytes(trial.train(), task, x, y) // ROWS
                 trial.eval()(x)
         except Exception as error:
@@ -42,7 +58,16 @@ def traits_of(model: nn.Module, task: Task) -> Traits:
                 f"{type(error).__name__}: {error}. Check the model's forward method."
             ) from error
         draws = not torch.equal(generator, torch.get_rng_state())
-        return Traits(dropout.calls > 0, draws, _takes_channels_last(trial, task, x, y), row_bytes)
+        # On a CPU that layout speeds up max-pooling, and slows down narrow convolutions.
+        pools = x.ndim == 4 and any("max_pool2d" in name for name in calls.names)
+        images = x.to(memory_format=torch.channels_last) if pools else x
+        return Traits(
+            drops_out=dropout.calls > 0,
+            draws=draws,
+            channels_last=pools and _accepts(trial, task, images, y),  # view() would not
+            needs_pairs=not _accepts(trial, task, x[:1], y[:1]),
+            row_bytes=row_bytes,
+        )
 
 
 def _saved_bytes(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> int:
@@ -60,10 +85,9 @@ def _saved_bytes(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> int:
     return sum(sizes.values())
 
 
-def _takes_channels_last(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> bool:
-    if x.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        with suppress(RuntimeError):  # as from view(), which needs the usual layout
-            images = x.to(memory_format=torch.channels_last)
-            training_losses(model.train(), task, images, y).sum().backward()
-            return True
-    return False
+def _accepts(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> bool:
+    try:
+        training_losses(model.train(), task, x, y).sum().backward()
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return True

@@ -1,0 +1,459 @@
+"""The loop is checked against plain torch, and the cohort against the loop."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from fedens.data.rows import Rows, Task
+from fedens.errors import InputError
+from fedens.models.catalogue import SOLVERS, build_model
+from fedens.models.layout import Layout
+from fedens.models.settings import ModelSettings
+from fedens.models.tableaus import TABLEAUS
+from fedens.randomness import keyed_bits
+from fedens.training.batches import shuffle, steps_per_epoch
+from fedens.training.cohort import CohortTrainer
+from fedens.training.loop import LoopTrainer, SolverError
+from fedens.training.plan import Members, Plan
+from fedens.training.settings import LocalSettings
+
+TABLE = Task("classification", (5,), (3,))
+IMAGES = Task("classification", (2, 8, 8), (3,))
+# In batches of 4: last batches of every length, a lone row, and enough alike to share a pass.
+SIZES = (9, 4, 1, 7, 12, 9, 9, 9, 10, 9, 9, 13)
+LOCAL = LocalSettings(batch_size=4, clip=0.5)
+TRAINERS = (LoopTrainer, CohortTrainer)
+
+
+class Awkward(nn.Module):
+    """Tied, frozen and unused parameters, and integer buffers changed in both ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(5, 5), nn.Linear(5, 5)
+        self.second.weight = self.first.weight
+        self.frozen = nn.Linear(5, 5).requires_grad_(False)
+        self.unused, self.head = nn.Linear(2, 2), nn.Linear(5, 3)
+        self.register_buffer("added", torch.tensor(0))
+        self.register_buffer("replaced", torch.tensor(0))
+        self.register_buffer("constant", torch.arange(5.0), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.added += 1
+            self.replaced = self.replaced + 2
+        return self.head(self.frozen(self.second(self.first(x + self.constant).tanh())))
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 3, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x[..., None])[0][:, -1]
+
+
+def around(*middle):
+    return lambda: nn.Sequential(nn.Linear(5, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
+
+
+def convolutional():
+    stage = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Dropout2d(0.3)
+    return nn.Sequential(*stage, Apply(lambda x: x.view(len(x), -1)), nn.Linear(108, 3))
+
+
+class Federation:
+    """A model and random clients, with a plan that uses every term."""
+
+    def __init__(self, given=None, task=TABLE, sizes=SIZES, **settings):
+        self.task, self.sizes = task, np.array(sizes)
+        self.model = build_model(ModelSettings(**{"dim": 4, "width": 6} | settings), task, 0, given)
+        self.layout = Layout.of_parameters(self.model)
+        self.params = self.layout.read(self.model)
+        self.buffers = Layout.of_buffers(self.model).read(self.model)
+
+        generator, clients, total = torch.Generator().manual_seed(0), len(sizes), sum(sizes)
+        x = torch.randn(total, *task.shape, generator=generator)
+        if task.kind == "classification":
+            y = torch.randint(3, (total,), generator=generator)
+        else:
+            y = torch.randn(total, *task.output_shape, generator=generator)
+        positions = np.arange(clients)
+        rows = Rows(x, y, np.r_[0, self.sizes.cumsum()])
+        self.members = Members(rows, positions, keyed_bits(0, "test", positions))
+        start, offset = 0.02 * torch.randn(2, clients, self.layout.size, generator=generator)
+        self.plan = Plan(
+            start=self.params + start,
+            lr=np.linspace(0.02, 0.05, clients, dtype=np.float32),
+            steps=steps_per_epoch(self.sizes, 4) + positions % 2,
+            gain=np.linspace(0, 0.3, clients, dtype=np.float32),
+            offset=offset,
+            first_epoch=3,
+            track_gradient=True,
+        )
+
+    def trainer(self, kind, local=LOCAL, **options):
+        return kind(self.model, self.task, local, **options)
+
+    def train(self, trainer, chosen=slice(None), **changes):
+        plan = replace(self.plan, **changes)
+        by_client = {
+            name: getattr(plan, name)[chosen] for name in ("start", "lr", "steps", "gain", "offset")
+        }
+        members = Members(
+            self.members.rows, self.members.positions[chosen], self.members.keys[chosen]
+        )
+        return trainer.train(members, replace(plan, **by_client), self.buffers)
+
+    def rows_of(self, client):
+        span = slice(*self.members.rows.offsets[client : client + 2])
+        return self.members.rows.x[span], self.members.rows.y[span]
+
+
+def assert_same(found, expected, chosen=slice(None), tolerance=2e-5):
+    for name, value in vars(found).items():
+        assert_close(value, getattr(expected, name)[chosen], rtol=tolerance, atol=tolerance)
+
+
+def train_plainly(federation, client, local, make_optimisers):
+    """One client's plan, carried out with torch's own clipping and optimisers."""
+    model, plan, layout = copy.deepcopy(federation.model), federation.plan, federation.layout
+    layout.write(model, plan.start[client])
+    named = {name: model.get_parameter(name) for name in layout.split(federation.params)}
+    optimisers = make_optimisers(list(named.values()), float(plan.lr[client]))
+    x, y = federation.rows_of(client)
+    batches, losses, gradients = [], [], []
+    for epoch in range(2):
+        order = np.zeros(len(x), np.int64)
+        shuffle(order, federation.members.keys[client], plan.first_epoch + epoch)
+        batches += torch.from_numpy(order).split(local.batch_size)
+    for batch in batches[: plan.steps[client]]:
+        for parameter in named.values():
+            parameter.grad = torch.zeros_like(parameter)
+        losses.append(nn.functional.cross_entropy(model(x[batch]), y[batch], reduction="none"))
+        losses[-1].mean().backward()
+        nn.utils.clip_grad_norm_(named.values(), local.clip or torch.inf)
+        gradients.append(torch.cat([p.grad.flatten() for p in named.values()]))
+        for name, offset in layout.split(plan.offset[client]).items():
+            named[name].grad += plan.gain[client] * named[name].detach() + offset
+        for optimiser in optimisers:
+            optimiser.step()
+    return {
+        "delta": layout.read(model) - plan.start[client],
+        "loss": torch.cat(losses).mean(),
+        "buffers": Layout.of_buffers(model).read(model),
+        "mean_gradient": torch.stack(gradients).mean(0),
+    }
+
+
+def sgd(momentum=0.0):
+    return lambda parameters, lr: [torch.optim.SGD(parameters, lr, momentum)]
+
+
+def adam(parameters, lr):
+    return [torch.optim.Adam(parameters, lr)]
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "optimisers"),
+    [
+        (None, {}, sgd()),
+        (None, {"momentum": 0.9, "clip": 0}, sgd(0.9)),
+        (None, {"optimizer": "adam"}, adam),
+        (Awkward, {}, sgd()),
+        (around(nn.BatchNorm1d(8)), {}, sgd()),
+    ],
+)
+def test_loop_equals_plain_torch(given, settings, optimisers):
+    federation, local = Federation(given), LOCAL.model_copy(update=settings)
+    trained = federation.train(federation.trainer(LoopTrainer, local))
+    for client in (1, 3, 8):
+        for name, expected in train_plainly(federation, client, local, optimisers).items():
+            assert_close(getattr(trained, name)[client], expected)
+
+
+def test_muon_follows_torchs_own():
+    def muon(parameters, lr):
+        matrices, vectors = ([p for p in parameters if p.ndim == n] for n in (2, 1))
+        return [
+            torch.optim.Muon(matrices, lr, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Adam(vectors, lr, betas=(0.95, 0.999)),
+        ]
+
+    federation, local = Federation(around()), LOCAL.model_copy(update={"optimizer": "muon"})
+    found = federation.train(federation.trainer(LoopTrainer, local)).delta[11]
+    expected = train_plainly(federation, 11, local, muon)["delta"]
+    assert (found - expected).norm() < 0.03 * expected.norm()  # torch iterates in bfloat16
+
+
+BATCHABLE = {
+    **{solver: {"solver": solver} for solver in TABLEAUS},
+    **{name: {"name": name} for name in ("node", "autonomous", "anode", "mlp")},
+    "no encoder": {"encoder": False, "activation": "tanh"},
+    "turnpike": {"turnpike": True},
+    "cnn": {"name": "cnn", "task": IMAGES},
+    "compiled cnn": {"name": "cnn", "task": Task("classification", (2, 16, 17), (3,))},
+    "conv encoder": {"encoder": "conv", "task": IMAGES},
+    "quadratic": {"task": Task("quadratic", (3,), (3,))},
+    "trajectories": {"task": Task("trajectories", (2,), (3, 2))},
+    "awkward": {"given": Awkward},
+    "batch norm": {"given": around(nn.BatchNorm1d(8))},
+    "batch norm without statistics": {
+        "given": around(nn.BatchNorm1d(8, track_running_stats=False))
+    },
+    "rows coupled by hand": {"given": around(Apply(lambda x: x - x.mean(0) / 100))},
+    "squeezed": {"given": around(Apply(torch.squeeze))},
+    "dropout": {"given": around(nn.Dropout(0.3), nn.Dropout(0.2, inplace=True))},
+    "dropout with rows last": {"given": around(Apply(lambda x: nn.functional.dropout(x.T).T))},
+    "convolution": {"given": convolutional, "task": IMAGES},
+}
+
+
+@pytest.mark.parametrize("case", BATCHABLE)
+def test_cohort_equals_loop(case):
+    federation = Federation(**BATCHABLE[case])
+    loop, cohort = (federation.trainer(kind) for kind in TRAINERS)
+    assert_same(federation.train(cohort), federation.train(loop))
+    arguments = federation.members, federation.plan.start, federation.buffers
+    assert_close(cohort.gradient(*arguments), loop.gradient(*arguments))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"momentum": 0.9}, {"optimizer": "adam"}, {"optimizer": "muon"}, {"batch_size": 10**9}],
+)
+def test_cohort_equals_loop_under_any_local_settings(settings):
+    federation = Federation(sizes=(*SIZES, *range(40, 100, 4)), activation="tanh")
+    local = LOCAL.model_copy(update=settings)
+    changes = {
+        "steps": np.arange(27) % 5,
+        "solver_steps": np.where(np.arange(27) % 3, 1, 3),
+    }
+    loop, cohort = (federation.train(federation.trainer(k, local), **changes) for k in TRAINERS)
+    assert_same(cohort, loop, tolerance=2e-4)
+    assert loop.nfe.tolist() == (4 * changes["steps"] * changes["solver_steps"]).tolist()
+    for trained in (loop, cohort):
+        assert not trained.delta[::5].any()
+        assert not trained.loss[::5].any()
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize("case", ["rk4", "batch norm", "squeezed", "dropout", "convolution"])
+def test_a_result_does_not_depend_on_the_cohort(kind, case):
+    federation = Federation(**BATCHABLE[case])
+    trainer = federation.trainer(kind, augment=federation.task == IMAGES)
+    together = federation.train(trainer)
+    for chosen in ([3], [11, 10, 9, 7, 6, 5, 2, 0]):
+        assert_same(federation.train(trainer, chosen), together, chosen)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_a_diverged_client_harms_no_other(kind):
+    federation = Federation()
+    trainer = federation.trainer(kind)
+    healthy = federation.train(trainer)
+    federation.rows_of(0)[0].fill_(torch.nan)
+    trained = federation.train(trainer)
+    assert not trained.delta[0].isfinite().any()
+    assert torch.equal(trained.delta[1:], healthy.delta[1:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        (CohortTrainer, around(nn.Dropout())),
+        (LoopTrainer, around(nn.Dropout())),
+        (LoopTrainer, around(Apply(lambda x: x + torch.randn_like(x)))),
+        (LoopTrainer, Recurrent),
+    ],
+)
+def test_random_layers_follow_the_key_alone(kind, given):
+    federation, generator = Federation(given), torch.get_rng_state()
+    trainer = federation.trainer(kind)
+    expected = federation.train(trainer).delta
+    with ThreadPoolExecutor(3) as threads:
+        for trained in threads.map(federation.train, [trainer] * 4 + [federation.trainer(kind)]):
+            assert torch.equal(trained.delta, expected)
+    # Client 2 has one row, so only the noise can tell two epochs apart.
+    assert not torch.equal(federation.train(trainer, first_epoch=4).delta[2], expected[2])
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_an_epoch_at_a_time_equals_both_at_once(kind):
+    federation = Federation(around(nn.Dropout()))
+    trainer, epoch = federation.trainer(kind), steps_per_epoch(federation.sizes, 4)
+    first = federation.train(trainer, steps=epoch).delta
+    start = federation.plan.start + first
+    second = federation.train(trainer, steps=epoch, start=start, first_epoch=4).delta
+    assert_close(first + second, federation.train(trainer, steps=2 * epoch).delta)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_batch_norm_survives_a_lone_row_and_counts_its_batches(kind):
+    federation = Federation(around(nn.BatchNorm1d(8)))
+    trained = federation.train(federation.trainer(kind), steps=steps_per_epoch(federation.sizes, 4))
+    buffers = Layout.of_buffers(federation.model).split(trained.buffers)
+    assert trained.delta.isfinite().all()
+    assert buffers["1.num_batches_tracked"].tolist() == [2, 1, 0, 2, 3, 2, 2, 2, 3, 2, 2, 3]
+    assert (buffers["1.running_var"] > 0).all()
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_nothing_given_is_changed(kind):
+    federation = Federation(lambda: nn.Sequential(nn.ReLU(inplace=True), Awkward()))
+    given = [federation.plan.start, federation.plan.offset, federation.members.rows.x]
+    given += [federation.params, federation.buffers, *federation.model.state_dict().values()]
+    before, trainer = [tensor.clone() for tensor in given], federation.trainer(kind)
+    federation.train(trainer)
+    trainer.gradient(federation.members, federation.params, federation.buffers)
+    trainer.predict(federation.members.rows.x, federation.params, federation.buffers)
+    assert all(map(torch.equal, given, before))
+
+
+def test_gradient_and_predict_are_those_of_the_evaluated_model_in_any_number_of_passes(monkeypatch):
+    monkeypatch.setattr("fedens.training.loop.PASS_BYTES", 1000)
+    federation = Federation(around(nn.BatchNorm1d(8), nn.Dropout()))
+    trainer, (x, y) = federation.trainer(LoopTrainer), federation.rows_of(11)
+    assert 1000 // trainer.traits.row_bytes < len(x)
+    outputs = federation.model.eval()(x)
+    loss = nn.functional.cross_entropy(outputs, y)
+    expected = nn.utils.parameters_to_vector(
+        torch.autograd.grad(loss, list(federation.model.parameters()))
+    )
+    state = federation.params, federation.buffers
+    with torch.no_grad():
+        assert_close(trainer.gradient(federation.members, *state)[11], expected)
+    assert_close(trainer.predict(x, *state), outputs)
+    assert trainer.predict(x[:0], *state).shape == (0, 3)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.filterwarnings("error")
+def test_every_solver_gives_the_same_gradient(adjoint):
+    def gradient(**settings):
+        federation = Federation(sizes=(6,), name="node", activation="tanh", steps=16, **settings)
+        trainer = federation.trainer(LoopTrainer)
+        return trainer.gradient(federation.members, federation.params, federation.buffers)[0]
+
+    expected = gradient()
+    for solver in SOLVERS:
+        found = gradient(solver=solver, adjoint=adjoint, rtol=1e-4, atol=1e-5)
+        assert (found - expected).norm() < 0.02 * expected.norm(), solver
+        assert torch.equal(found != 0, expected != 0), solver
+
+
+def test_nfe_counts_forward_evaluations_only():
+    direct, adjoint = (Federation(solver="dopri5", adjoint=flag) for flag in (False, True))
+    one_step = np.ones(len(SIZES), np.int64)
+    counts = [
+        federation.train(federation.trainer(LoopTrainer), [0, 1], steps=one_step).nfe
+        for federation in (direct, adjoint)
+    ]
+    assert counts[0].tolist() == counts[1].tolist()
+    assert ((counts[0] - 2) % 6 == 0).all()  # two to choose the first step, then six a step
+    assert (counts[0] >= 8).all()
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize(("scale", "cause"), [(torch.nan, "underflowed"), (100, "step cap")])
+def test_a_solver_that_gives_up_names_the_member_and_a_remedy(scale, cause, adjoint):
+    federation = Federation(solver="dopri5", max_steps=8, adjoint=adjoint, activation="tanh")
+    federation.plan.start[3] *= scale
+    with pytest.raises(SolverError, match=f"{cause}.*Lower local.lr") as raised:
+        federation.train(federation.trainer(LoopTrainer), [1, 2, 3])
+    assert pickle.loads(pickle.dumps(raised.value)).member == 2
+
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("last", torch.zeros(5), persistent=False)
+
+    def forward(self, x):
+        shifted, self.last = x - self.last, x.mean(0)
+        return super().forward(shifted)
+
+
+class Aliasing(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.aliases = [self.weight]
+
+    def forward(self, x):
+        return x @ self.aliases[0].T + self.bias
+
+
+@pytest.mark.parametrize(
+    ("settings", "obstacle"),
+    [
+        ({"solver": "dopri5"}, "its own step sizes"),
+        ({"adjoint": True}, "adjoint method"),
+        ({"given": around(Apply(lambda x: x if x.sum() > 0 else -x))}, "vmap cannot run"),
+        ({"given": Recurrent}, "random numbers"),
+        ({"given": Remembering}, "not in its state dict"),
+        ({"given": Aliasing}, "other results"),
+    ],
+)
+def test_what_the_cohort_refuses_the_loop_trains(settings, obstacle):
+    federation = Federation(**settings)
+    with pytest.raises(InputError, match=obstacle):
+        federation.trainer(CohortTrainer)
+    loop = federation.trainer(LoopTrainer)
+    pair = federation.train(loop, [1, 3])
+    assert pair.mean_gradient[:, : federation.layout.entries[0].span.stop].any()
+    assert_same(federation.train(loop, [3]), pair, [1], tolerance=0)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize(("case", "optimizer"), [("rk4", "sgd"), ("convolution", "muon")])
+def test_no_step_reads_a_value_or_mixes_devices(kind, case, optimizer):
+    """Meta tensors hold no values, so any wait for the device would raise."""
+    federation = Federation(sizes=(5,) * 6 + (2,), **BATCHABLE[case])
+    local = LOCAL.model_copy(update={"optimizer": optimizer})
+    trainer = federation.trainer(kind, local, device="meta", augment=federation.task == IMAGES)
+    members = federation.members = replace(
+        federation.members, rows=federation.members.rows.to("meta")
+    )
+    state = federation.params.to("meta"), federation.buffers.to("meta")
+    results = [federation.train(trainer).delta, trainer.gradient(members, *state)]
+    assert [result.shape for result in results] == [(7, federation.layout.size)] * 2
+    assert all(result.is_meta for result in [*results, trainer.predict(members.rows.x, *state)])
+
+
+def test_a_quadratic_client_follows_the_closed_form():
+    federation = Federation(task=Task("quadratic", (2,), (2,)), sizes=(1,))
+    curvature, optimum = torch.tensor([1.0, 4.0]), torch.tensor([3.0, -2.0])
+    x, y = federation.rows_of(0)
+    x[0], y[0] = curvature.sqrt(), curvature.sqrt() * optimum
+    trainer, zero = federation.trainer(LoopTrainer, LocalSettings(clip=0)), torch.zeros(1, 2)
+    trained = federation.train(trainer, start=zero, offset=zero, steps=np.array([10]))
+    assert_close(trained.delta[0], optimum * (1 - (1 - 0.02 * curvature) ** 10))
+
+
+def test_the_turnpike_loss_is_the_mean_over_all_exits():
+    federation = Federation(turnpike=True, steps=3, sizes=(4,))
+    trainer, (x, y) = federation.trainer(LoopTrainer), federation.rows_of(0)
+    exits = [
+        trainer.predict(x, federation.plan.start[0], torch.tensor([k])) for k in (1.0, 2.0, 3.0)
+    ]
+    losses = torch.stack([nn.functional.cross_entropy(logits, y) for logits in exits])
+    assert len(losses.unique()) == 3
+    assert_close(federation.train(trainer).loss[0], losses.mean())
