@@ -35,6 +35,8 @@ def instantiate(source: Any, label: str, arguments: dict[str, Any]) -> nn.Module
             source = source(*positional, **named)
         if not isinstance(source, nn.Module):
             raise InputError(f"{label} gave a {type(source).__name__}. Return a torch.nn.Module.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in source.modules()):
+        raise InputError(f"{label} holds TorchScript. Give the module as it was before torch.jit.")
     with _explained(f"Copying {label}", "It must survive copy.deepcopy."):
         return copy.deepcopy(source).to("cpu", torch.float32)
 

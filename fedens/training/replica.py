@@ -26,6 +26,7 @@ class Traits:
 
     drops_out: bool = False  # calls torch's dropout functions
     draws: bool = False  # takes other numbers from torch's global generator
+    redraws: bool = False  # does so in the backward pass too
     channels_last: bool = False  # gains from images in that memory layout, and accepts them
     needs_pairs: bool = False  # fails on a batch of one row, as after a bare squeeze()
     row_bytes: int = 0  # kept for the backward pass, for each row of a batch
@@ -99,7 +100,8 @@ class Replica(ModelCopy):
             loss = mean_training_loss(self.model, self.task, self._laid_out(x), y)
         self.gradient.zero_()
         if loss.requires_grad:  # or else this batch met frozen parameters only
-            loss.backward()
+            with self._noise(key) if self.traits.redraws else nullcontext():
+                loss.backward()
         return loss.detach()
 
     def backward_each(

@@ -61,9 +61,12 @@ def traits_of(model: nn.Module, task: Task) -> Traits:
         # On a CPU that layout speeds up max-pooling, and slows down narrow convolutions.
         pools = x.ndim == 4 and any("max_pool2d" in name for name in calls.names)
         images = x.to(memory_format=torch.channels_last) if pools else x
+        redraws = (draws or dropout.calls > 0) and _recomputes(trial, task, x, y)
         return Traits(
-            drops_out=dropout.calls > 0,
-            draws=draws,
+            # A checkpoint replays the global generator's masks, and knows nothing of keyed ones.
+            drops_out=dropout.calls > 0 and not redraws,
+            draws=draws or redraws,
+            redraws=redraws,
             channels_last=pools and _accepts(trial, task, images, y),  # view() would not
             needs_pairs=not _accepts(trial, task, x[:1], y[:1]),
             row_bytes=row_bytes,
@@ -83,6 +86,15 @@ def _saved_bytes(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         training_losses(model, task, x, y)
     return sum(sizes.values())
+
+
+def _recomputes(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> bool:
+    """Whether the backward pass runs modules again, as `torch.utils.checkpoint` does."""
+    loss, called = training_losses(model.train(), task, x, y).sum(), []
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda module, _: called.append(module))
+    loss.backward()
+    return bool(called)
 
 
 def _accepts(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> bool:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fedens.data.rows import Rows, Task
 from fedens.errors import InputError
@@ -380,6 +381,22 @@ def test_a_solver_that_gives_up_names_the_member_and_a_remedy(scale, cause, adjo
     with pytest.raises(SolverError, match=f"{cause}.*Lower local.lr") as raised:
         federation.train(federation.trainer(LoopTrainer), [1, 2, 3])
     assert pickle.loads(pickle.dumps(raised.value)).member == 2
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_a_checkpoint_recomputes_the_same_dropout():
+    federation = Federation(lambda: Checkpointed(*around(nn.Dropout())()))
+    trainer = federation.trainer(LoopTrainer)
+    masks = []
+    trainer.model[1].register_forward_hook(lambda _, __, output: masks.append(output == 0))
+    federation.train(trainer, [1], steps=np.ones(len(SIZES), np.int64))
+    forward, backward = masks
+    assert forward.any()
+    assert torch.equal(forward, backward)
 
 
 class Remembering(nn.Linear):
