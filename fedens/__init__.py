@@ -1,1 +1,53 @@
 """Federated learning of Neural ODEs, with aggregation as feedback control."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedens.api import Run, catalogue, inspect, load, resume, run
+    from fedens.errors import DivergedError, InputError, RunError
+    from fedens.settings import Search
+    from fedens.strategies.cohort import Cohort
+    from fedens.strategies.parts import (
+        Aggregate,
+        ClientRule,
+        ClientUpdate,
+        Ensemble,
+        Reducer,
+        ServerRule,
+        Strategy,
+    )
+    from fedens.strategies.tally import Tally
+
+__all__ = [
+    "Aggregate",
+    "ClientRule",
+    "ClientUpdate",
+    "Cohort",
+    "DivergedError",
+    "Ensemble",
+    "InputError",
+    "Reducer",
+    "Run",
+    "RunError",
+    "Search",
+    "ServerRule",
+    "Strategy",
+    "Tally",
+    "catalogue",
+    "inspect",
+    "load",
+    "resume",
+    "run",
+]
+
+# Names are imported on first use, so that `fedens --help` does not wait for torch.
+_HOMES = ("errors", "settings", "strategies.parts", "api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"fedens.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'fedens' has no attribute {name!r}")

@@ -22,21 +22,35 @@ class Message:
     arrays: Arrays = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
 
+    def to(self, device: str) -> Self:
+        return type(self)(
+            {name: array.to(device) for name, array in self.arrays.items()}, self.info
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
     def to_bytes(self) -> bytes:
         """The message as safetensors: decoding it cannot run code."""
         text = np.frombuffer(bytearray(json.dumps(self.info).encode()), dtype=np.uint8)
-        # safetensors refuses arrays that share memory, as a model and its filtered copy may.
-        arrays = {
-            name: array.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, array in self.arrays.items()
-        }
-        return safetensors.torch.save({**arrays, _INFO: torch.from_numpy(text)})
+        return safetensors.torch.save(unshared(self.arrays | {_INFO: torch.from_numpy(text)}))
 
     @classmethod
     def from_bytes(cls, encoded: bytes) -> Self:
         arrays = safetensors.torch.load(encoded)
         info = json.loads(arrays.pop(_INFO).numpy().tobytes())
         return cls(arrays, info)
+
+
+def unshared(arrays: Arrays) -> Arrays:
+    """Contiguous CPU arrays, copied only where they share memory, which safetensors refuses."""
+    result, seen = {}, set()
+    for name, array in arrays.items():
+        storage = array.untyped_storage().data_ptr()
+        result[name] = array.to("cpu", copy=storage in seen).contiguous()
+        seen.add(storage)
+    return result
 
 
 def nest(prefix: str, arrays: Arrays) -> Arrays:

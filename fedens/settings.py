@@ -1,10 +1,29 @@
 """The base of every table of an experiment file. Each package defines its own table."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, model_validator
 
 from fedens.errors import unknown
+
+# One coefficient for all rounds, or one for each round, of which the last goes on holding.
+PerRound = NonNegativeFloat | Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)]
+
+
+def at_round(coefficient: PerRound, round_index: int) -> float:
+    if isinstance(coefficient, tuple):
+        return coefficient[min(round_index, len(coefficient) - 1)]
+    return coefficient
+
+
+@dataclass(frozen=True)
+class Search:
+    """The range in which tuning looks for a setting: `Annotated[float, Search(0.1, 1)]`."""
+
+    low: float
+    high: float
+    log: bool = False
 
 
 class Section(BaseModel):

@@ -20,6 +20,16 @@ def file_of(reference: str) -> Path | None:
     return Path(location) if location.endswith(".py") else None
 
 
+def module_file(reference: object) -> Path | None:
+    """The source of the module that a `package.module:Name` reference has already imported."""
+    if not isinstance(reference, str):
+        return None
+    name = reference.rpartition(":")[0]
+    # A script that defines its own strategy also holds the call that resumes it, and so changes.
+    file = getattr(sys.modules.get(name), "__file__", None) if name != "__main__" else None
+    return Path(file) if file else None
+
+
 def load_reference(reference: str) -> Any:
     location, _, name = reference.rpartition(":")
     file = file_of(reference)

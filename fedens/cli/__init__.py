@@ -1,1 +1,37 @@
-"""The command line."""
+"""The command line. Commands import the library only once they run, so that help is instant."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from fedens.cli import describe, predict, train
+from fedens.errors import InputError, RunError
+
+COMMANDS = (train, predict, describe)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted."""
+    parser = argparse.ArgumentParser(
+        prog="fedens", description="Simulate federated learning of Neural ODEs."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in COMMANDS:
+        module.register(commands)
+    arguments = parser.parse_args(argv)
+
+    log, handler = logging.getLogger("fedens"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        arguments.command(arguments)
+    except (InputError, RunError) as error:
+        print(f"fedens: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interruption:
+        print(f"fedens: Interrupted. {interruption}", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0

@@ -1,0 +1,5 @@
+import sys
+
+from fedens.cli import main
+
+sys.exit(main())

@@ -1,0 +1,118 @@
+"""The verbs of the command line, as functions.
+
+Keyword arguments override the experiment file. Each is a table (`local={"lr": 0.05}`), a
+top-level or short key (`rounds=20`, `clients=100`), or an object for `data`, `model` or
+`strategy`. Dotted keys go in `settings={"data.scaling": "whiten"}`.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from fedens import data as sources
+from fedens.federation.experiment import RuntimeSettings
+from fedens.federation.folder import RunFolder, new_folder
+from fedens.federation.job import ModelSource
+from fedens.federation.request import Config, Request
+from fedens.federation.saved_model import TrainedModel, load_model
+from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.watchers import Callback, CallbackWatcher, ProgressBar, Watcher
+from fedens.models.catalogue import MODELS, SOLVERS
+from fedens.runtime import launch
+from fedens.strategies.catalogue import STRATEGIES
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+    @property
+    def test_accuracy(self) -> float | None:
+        accuracy: float | None = self.summary["test_accuracy"]
+        return accuracy
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A dict for each round."""
+        return RunFolder(self.folder).read_metrics()
+
+
+def run(
+    config: Config = None,
+    *,
+    out: PathLike | None = None,
+    callback: Callback | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a federation, and write the run to the folder `out`, by default a new one in runs/.
+
+    `callback` receives each round's metrics, and ends the run by returning True.
+    """
+    request = Request.of(config, settings)
+    job, folder = request.job(), RunFolder(Path(out) if out else new_folder("run"))
+    return Run(folder.path, launch.start(job, folder, request.data, _watchers(callback, progress)))
+
+
+def resume(
+    folder: PathLike,
+    *,
+    callback: Callback | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """Continue a run from its last checkpoint, or extend it to a higher total of `rounds`.
+
+    `[runtime]` and `[output]` may change. Objects that the run was given must be given again.
+    """
+    place = RunFolder(Path(folder))
+    place.require_run()
+    request = Request.of(place.experiment, settings)
+    watchers = _watchers(callback, progress)
+    return Run(place.path, launch.resume(request.job(), place, request.data, watchers))
+
+
+def inspect(config: Config = None, **settings: Any) -> dict[str, Any]:
+    """What a run would make of the data, and how it would divide it. Nothing is trained."""
+    request = Request.of(config, settings)
+    experiment = request.job().experiment
+    return sources.load(
+        experiment.data, experiment.partition, experiment.seed, request.data
+    ).summary()
+
+
+def load(
+    folder: PathLike, *, model: ModelSource | str | None = None, trust_code: bool = False
+) -> TrainedModel:
+    """A run's saved model, with its preprocessing and label names.
+
+    Loading runs no code that you have not named. For a model of your own, pass it as `model`, or
+    allow the copy in the run folder with `trust_code`.
+    """
+    return load_model(Path(folder).expanduser(), model, trust_code)
+
+
+def catalogue() -> dict[str, list[str]]:
+    """The names that settings accept."""
+    return {
+        "strategies": list(STRATEGIES),
+        "models": list(MODELS),
+        "solvers": list(SOLVERS),
+        "data": list(sources.SOURCES),
+        "partitions": list(sources.PARTITIONS),
+        "scalings": list(sources.SCALINGS),
+        "schedules": list(SCHEDULES),
+        "trainers": list(get_args(RuntimeSettings.model_fields["trainer"].annotation)),
+        "backends": list(launch.BACKENDS),
+    }
+
+
+def _watchers(callback: Callback | None, progress: bool) -> list[Watcher]:
+    watchers: list[Watcher] = [ProgressBar()] if progress else []
+    return [*watchers, CallbackWatcher(callback)] if callback else watchers

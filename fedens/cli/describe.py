@@ -1,0 +1,51 @@
+"""`fedens inspect` and `fedens list`."""
+
+from argparse import Namespace
+from typing import Any
+
+import fedens
+from fedens.cli import options
+
+_MOST_LINES = 30
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "inspect", inspect)
+    options.add_experiment(parser)
+    options.add_json(parser)
+    options.add_json(options.add_command(commands, "list", list_names))
+
+
+def inspect(arguments: Namespace) -> None:
+    """Show the data and its partition, without training."""
+    settings = options.settings_of(arguments)
+    options.emit(arguments, lambda: fedens.inspect(arguments.file, settings=settings), _show_data)
+
+
+def list_names(arguments: Namespace) -> None:
+    """List the strategies, models, data and so on."""
+    options.emit(arguments, fedens.catalogue, _show_names)
+
+
+def _show_data(found: dict[str, Any]) -> None:
+    print(f"{found['rows']:,} rows, {len(found['clients']):,} clients")
+    print(f"Classes: {', '.join(map(str, found['classes'])) or 'none'}")
+    for kind in ("numeric", "categorical", "ignored"):
+        if names := [name for name, own in found["columns"].items() if own == kind]:
+            more = f" and {len(names) - _MOST_LINES} more" if len(names) > _MOST_LINES else ""
+            print(f"{kind.capitalize()} columns: {', '.join(names[:_MOST_LINES])}{more}")
+    print(*found["notes"], sep="\n")
+
+    clients = list(found["clients"].items())[:_MOST_LINES]
+    width = max(len("client"), *(len(name) for name, _ in clients))
+    print(f"\n{'client':{width}}  {'rows':>7}  rows by class")
+    for name, rows in clients:
+        counts = found.get("label_counts", {}).get(name, ())
+        print(f"{name:{width}}  {rows:7,}  {' '.join(f'{n:4}' for n in counts[:_MOST_LINES])}")
+    if len(found["clients"]) > _MOST_LINES:
+        print("--json lists the rest.")
+
+
+def _show_names(names: dict[str, list[str]]) -> None:
+    for kind, known in names.items():
+        print(f"{kind}: {', '.join(known)}")

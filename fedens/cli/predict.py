@@ -1,0 +1,38 @@
+"""`fedens predict`."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import fedens
+from fedens.cli import options
+from fedens.errors import InputError
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "predict", predict)
+    parser.add_argument("folder", metavar="DIR", help="a run folder")
+    parser.add_argument("file", metavar="FILE", help="rows like those that the run trained on")
+    parser.add_argument("--out", metavar="FILE.csv", help="default: standard output")
+    parser.add_argument("--model", metavar="FILE.py:NAME", help="your own model's code")
+    parser.add_argument("--trust-code", action="store_true", help="run the code kept in DIR")
+
+
+def predict(arguments: Namespace) -> None:
+    """Write a saved model's label and class probabilities for each row of a file."""
+    from fedens.data.spreadsheet import write_csv
+
+    source, out = Path(arguments.file), arguments.out and Path(arguments.out)
+    if out and out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"--out would overwrite the input, {source}. Name another file.")
+    model = fedens.load(arguments.folder, model=arguments.model, trust_code=arguments.trust_code)
+    probabilities = model.predict_proba(source)
+    header = ["prediction", *(f"p_{label}" for label in model.classes)]
+    likeliest, rounded = probabilities.argmax(axis=1), probabilities.astype(float).round(7).tolist()
+    rows = ([model.classes[index], *row] for index, row in zip(likeliest, rounded, strict=True))
+    try:
+        write_csv(out or sys.stdout, header, rows)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {out}: {error.strerror}. Give --out another place."
+        ) from None

@@ -1,0 +1,63 @@
+"""`fedens run` and `fedens resume`."""
+
+from argparse import Namespace
+from typing import Any
+
+import fedens
+from fedens.cli import options
+
+_HEADLINES = {
+    "test_accuracy": "test accuracy {:.2%}",
+    "test_balanced_accuracy": "balanced {:.2%}",
+    "test_macro_f1": "macro-F1 {:.3f}",
+    "test_auroc": "AUROC {:.3f}",
+    "test_loss": "test loss {:.4g}",
+    "distance": "distance to the optimum {:.3g}",
+}
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "run", run)
+    options.add_experiment(parser)
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder (default: in runs/)")
+    options.add_json(parser)
+
+    parser = options.add_command(commands, "resume", resume)
+    parser.add_argument("folder", metavar="DIR")
+    options.add_settings(parser, ("rounds", "backend", "workers", "device"))
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> None:
+    """Train a federation, and write a run folder."""
+    settings = options.settings_of(arguments)
+    options.emit(
+        arguments,
+        lambda: _result(
+            fedens.run(arguments.file, out=arguments.out, progress=True, settings=settings)
+        ),
+        _show,
+    )
+
+
+def resume(arguments: Namespace) -> None:
+    """Continue a run from its checkpoint, or extend it to more --rounds in all."""
+    settings = options.settings_of(arguments)
+    options.emit(
+        arguments,
+        lambda: _result(fedens.resume(arguments.folder, progress=True, settings=settings)),
+        _show,
+    )
+
+
+def _result(finished: "fedens.Run") -> dict[str, Any]:
+    return finished.summary | {"folder": str(finished.folder)}
+
+
+def _show(result: dict[str, Any]) -> None:
+    found = [text.format(result[k]) for k, text in _HEADLINES.items() if result.get(k) is not None]
+    print(
+        f"{result['rounds']} rounds in {result['seconds']:.1f} s. The {result['scored_model']} "
+        f"model of round {result['scored_round']}: {', '.join(found) or 'no test rows'}."
+    )
+    print(f"Saved in {result['folder']}")

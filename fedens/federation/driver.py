@@ -1,0 +1,237 @@
+"""The course of a run: rounds, evaluation, checkpoints, and replay after a lost worker."""
+
+import hashlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fedens.data import Population
+from fedens.errors import InputError, RunError, WorkerLostError
+from fedens.federation.backend import Backend
+from fedens.federation.checkpoint import Candidate, Checkpoint, Progress
+from fedens.federation.experiment import available_cores
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import Job
+from fedens.federation.judge import Judge
+from fedens.federation.results import write_results
+from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.server import Server, diverged
+from fedens.federation.threads import Threads, single_threaded_torch
+from fedens.federation.watchers import Watcher
+
+log = logging.getLogger(__name__)
+
+MAX_REPLAYS = 3  # in a row, without getting past the round that failed
+_CHECKPOINT_SECONDS = 2.0
+_WORK_PER_CHECKPOINT = 30  # so that writing checkpoints takes about 3% of a run at most
+_LOSS_GROWTH_LIMIT = 1e6
+
+
+@dataclass(frozen=True)
+class Session:
+    """One process's turn at a run. The caller holds the folder's lock."""
+
+    job: Job
+    folder: RunFolder
+    population: Population | None = None  # None in a deployment
+    watchers: Sequence[Watcher] = ()
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    started: float = field(default_factory=time.perf_counter)
+
+
+def drive(session: Session, backend: Backend) -> dict[str, Any]:
+    """Take the run from its last checkpoint, if any, to its end, and return its summary.
+
+    Once `session.interrupted` is set, this writes a checkpoint and raises KeyboardInterrupt.
+    """
+    cores = min(session.job.experiment.runtime.workers or 1, available_cores())
+    with single_threaded_torch(), closing(Threads(cores)) as threads:
+        server = Server(session.job, backend)
+        judge = Judge(server, session.population, threads)
+        try:
+            return _Driver(session, server, judge).run()
+        finally:
+            for watcher in session.watchers:
+                watcher.close()
+
+
+class _Driver:
+    def __init__(self, session: Session, server: Server, judge: Judge) -> None:
+        self.session, self.server, self.judge = session, server, judge
+        self.folder, self.experiment = session.folder, server.experiment
+        self.schedule = SCHEDULES[self.experiment.schedule.name](server)
+        self.identity = server.job.identity() | {"the data's fingerprint": self._fingerprint()}
+        self.progress = Progress(self.schedule.init(server.learner.params, server.learner.buffers))
+        self.clock_zero = session.started
+        self.next_checkpoint = 0.0
+        self.stopped_by_watcher = False
+        evaluation = self.experiment.evaluation
+        if evaluation.patience and not (
+            evaluation.every and server.roster.rows["validation"].any()
+        ):
+            raise InputError(
+                "evaluation.patience needs validation scores. Keep evaluation.every and "
+                "data.validation_fraction above 0."
+            )
+
+    def run(self) -> dict[str, Any]:
+        learner, resumed = self.server.learner, self.folder.checkpoint.exists()
+        if resumed:
+            self._restore()
+            self.clock_zero -= self.progress.seconds
+        self.folder.write_experiment(self.server.job)
+        if not resumed:
+            self.folder.cut_metrics(0)
+            self._checkpoint()
+        log.info(
+            f"{len(self.server.roster.names):,} clients, {len(learner.params):,} parameters, "
+            f"strategy {self.experiment.strategy['name']}, "
+            f"backend {self.experiment.runtime.backend}. "
+            f"Trainer {learner.trainer.name}: {learner.trainer_reason}."
+        )
+        furthest, replays = -1, 0
+        while True:
+            try:
+                if replays:
+                    self.server.link.backend.recover()
+                    self.server.configure()
+                    self._restore()
+                return self._train_and_finish()
+            except WorkerLostError as lost:
+                replays = 1 if self.progress.rounds > furthest else replays + 1
+                furthest = max(furthest, self.progress.rounds)
+                if replays > MAX_REPLAYS:
+                    raise RunError(
+                        f"{lost} {MAX_REPLAYS} replays failed too. Bring the workers back, then "
+                        f"continue with: fedens resume {self.folder.path}"
+                    ) from lost
+                log.warning(f"{lost} Replaying from the last checkpoint.")
+
+    def _train_and_finish(self) -> dict[str, Any]:
+        for watcher in self.session.watchers:
+            watcher.begin(self.progress.rounds, self.experiment.rounds)
+        while not self._is_over():
+            if self.session.interrupted.is_set():
+                self._checkpoint()
+                raise KeyboardInterrupt(
+                    f"Round {self.progress.rounds} is saved. "
+                    f"Continue with: fedens resume {self.folder.path}"
+                )
+            metrics = self._round()
+            self.folder.append_metrics(metrics)
+            verdicts = [watcher.after_round(metrics) for watcher in self.session.watchers]
+            self.stopped_by_watcher = any(verdicts)
+            if self._checkpoint_is_due():
+                self._checkpoint()
+        self._checkpoint()
+
+        # The last round is evaluated only because it is the last. If that could make it the
+        # checkpoint's best, an extended run would differ from one that never stopped here.
+        best = self.progress.best
+        if not self._is_evaluated(self.progress.rounds):
+            last, _ = self._evaluate(self.progress)
+            best = last if last.beats(best) else best
+        assert best
+        return write_results(self.folder, self.judge, self.progress, best, self.clock_zero)
+
+    def _round(self) -> dict[str, Any]:
+        began, index = time.perf_counter(), self.progress.rounds
+        state, metrics = self.schedule.step(self.progress.state, index)
+        progress = replace(self.progress, state=state, rounds=index + 1)
+        metrics |= self.judge.distance(self.schedule.output(state)[0])
+        progress = replace(progress, loss_limit=self._check_health(progress, metrics))
+        if self._is_evaluated(progress.rounds) or progress.rounds == self.experiment.rounds:
+            candidate, found = self._evaluate(progress)
+            metrics |= found
+            if self._is_evaluated(progress.rounds) and candidate.beats(progress.best):
+                progress = replace(progress, best=candidate)
+        self.progress = progress
+        return {"round": progress.rounds, "seconds": time.perf_counter() - began, **metrics}
+
+    def _check_health(self, progress: Progress, metrics: dict[str, Any]) -> float | None:
+        """Raise if the run has diverged, and return the limit on later training losses."""
+        index = progress.rounds - 1
+        _require_finite(metrics, index)
+        for name, array in progress.state.items():
+            if not math.isfinite(torch.sum(array)):
+                raise diverged(index, f"the server's {name} is not finite")
+        if (loss := metrics.get("train_loss")) is None:
+            return progress.loss_limit
+        # Clipping can keep a lost run finite for ever. Cross-entropy has a scale of its own.
+        scale = 1.0 if self.server.learner.task.kind == "classification" else max(loss, 1.0)
+        limit = progress.loss_limit or _LOSS_GROWTH_LIMIT * scale
+        if loss > limit:
+            raise diverged(index, f"the training loss has grown to {loss:.3g}")
+        return limit
+
+    def _evaluate(self, progress: Progress) -> tuple[Candidate, dict[str, Any]]:
+        params, buffers = self.schedule.output(progress.state)
+        found = self.judge.round_scores(params, buffers)
+        _require_finite(found, progress.rounds - 1)
+        # Only the last round's personal models are kept, so no earlier round can be chosen.
+        loss = None if self.server.learner.is_personal else found.get("val_loss")
+        return Candidate(progress.rounds, loss, params.clone(), buffers.clone()), found
+
+    def _is_evaluated(self, rounds: int) -> bool:
+        every = self.experiment.evaluation.every
+        return every > 0 and rounds % every == 0
+
+    def _is_over(self) -> bool:
+        evaluation, progress = self.experiment.evaluation, self.progress
+        waited = progress.rounds - progress.best.round if progress.best else 0
+        out_of_patience = 0 < evaluation.patience * evaluation.every <= waited
+        return (
+            progress.rounds >= self.experiment.rounds or out_of_patience or self.stopped_by_watcher
+        )
+
+    def _checkpoint_is_due(self) -> bool:
+        if every := self.experiment.output.checkpoint_every:
+            return self.progress.rounds % every == 0
+        return time.perf_counter() >= self.next_checkpoint
+
+    def _checkpoint(self) -> None:
+        began = time.perf_counter()
+        progress = replace(self.progress, seconds=began - self.clock_zero)
+        clients = self.server.export_clients()
+        Checkpoint(self.identity, progress, self.folder.sync_metrics(), clients).write(self.folder)
+        self.server.link.checkpointed = dict(self.server.link.accepted)
+        ended = time.perf_counter()
+        self.next_checkpoint = ended + max(
+            _CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (ended - began)
+        )
+
+    def _restore(self) -> None:
+        checkpoint = Checkpoint.read(self.folder, self.server.learner.device)
+        checkpoint.require_same(self.identity)
+        if checkpoint.progress.rounds > self.experiment.rounds:
+            raise InputError(
+                f"This run has already done {checkpoint.progress.rounds} rounds. --rounds is the "
+                "total, so give at least that many."
+            )
+        self.server.import_clients(checkpoint.clients)
+        self.folder.cut_metrics(checkpoint.metrics_bytes)
+        self.progress = checkpoint.progress
+        self.next_checkpoint = time.perf_counter() + _CHECKPOINT_SECONDS
+
+    def _fingerprint(self) -> str:
+        if self.session.population:
+            return self.session.population.fingerprint
+        roster = self.server.roster
+        known = (roster.names, roster.rows["train"].tolist(), self.server.preprocessing.classes)
+        agreed = self.server.preprocessing.to_message().arrays.values()
+        # Nodes may answer in another order after a restart, which moves a float64 sum's last bit.
+        rounded = b"".join(array.half().numpy().tobytes() for array in agreed)
+        return hashlib.sha256(repr(known).encode() + rounded).hexdigest()[:16]
+
+
+def _require_finite(metrics: dict[str, Any], round_index: int) -> None:
+    for name, value in metrics.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise diverged(round_index, f"{name} is {value}")

@@ -1,0 +1,61 @@
+"""Scoring the global model: on the clients' held-out rows, and on a source's own test set."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fedens.data import Population
+from fedens.federation.evaluation import predict
+from fedens.federation.scores import basic_sums, exact_scores, scores
+from fedens.federation.server import Server
+from fedens.federation.threads import Threads
+from fedens.message import unnest
+
+MAX_LISTED_CLIENTS = 10_000
+_PREFIXES = {"validation": "val", "test": "test"}
+
+
+class Judge:
+    """`population` is None in a deployment, where the server holds no rows at all."""
+
+    def __init__(self, server: Server, population: Population | None, threads: Threads) -> None:
+        self.server, self.threads, self.learner = server, threads, server.learner
+        self.optimum = population.optimum if population else None
+        self.central: list[Tensor] = []
+        # A personal model is not meant for other clients' rows.
+        if population and population.central_test is not None and not self.learner.is_personal:
+            encoded = server.preprocessing.encode_test(population.central_test)
+            self.central = [part.to(self.learner.device) for part in encoded]
+
+    def round_scores(self, params: Tensor, buffers: Tensor) -> dict[str, Any]:
+        """`val_loss`, `test_accuracy` and so on, for the splits that have rows."""
+        return self._scores(params, buffers, final=False)
+
+    def final_scores(self, params: Tensor, buffers: Tensor) -> dict[str, Any]:
+        """Those, the scores that weigh classes equally, and each client's own."""
+        return self._scores(params, buffers, final=True)
+
+    def distance(self, params: Tensor) -> dict[str, float]:
+        if self.optimum is None:
+            return {}
+        return {"distance": float((params - self.optimum.to(params)).norm())}
+
+    def _scores(self, params: Tensor, buffers: Tensor, final: bool) -> dict[str, Any]:
+        listed = final and len(self.server.roster.names) <= MAX_LISTED_CLIENTS
+        sums, per_client = self.server.evaluate(params, buffers, detailed=final, per_client=listed)
+        by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
+        if self.central:
+            task, (x, y) = self.learner.task, self.central
+            outputs = predict(self.learner, self.threads, x, params, buffers)
+            by_split["test"] = (
+                exact_scores(task, outputs, y) if final else scores(basic_sums(task, outputs, y))
+            )
+        found = {
+            f"{_PREFIXES[split]}_{name}": value
+            for split, values in by_split.items()
+            for name, value in values.items()
+        }
+        for split, key in (("test", "per_client"), ("validation", "per_client_validation")):
+            if per_client.get(split):
+                found[key] = per_client[split]
+        return found

@@ -1,0 +1,1 @@
+"""Schedules decide who trains when. Each is written once, for every backend."""

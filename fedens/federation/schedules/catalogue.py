@@ -1,0 +1,25 @@
+"""What the driver needs of a schedule, and the schedules by name."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fedens.federation.schedules.rounds import Rounds
+from fedens.federation.server import Server
+from fedens.message import Arrays
+
+
+class Schedule(Protocol):
+    """All that a schedule remembers is in the state that it returns, which is checkpointed."""
+
+    def init(self, params: Tensor, buffers: Tensor) -> Arrays: ...
+
+    def step(self, state: Arrays, round_index: int) -> tuple[Arrays, dict[str, Any]]:
+        """The state after one more round, counted from 0, and that round's metrics."""
+
+    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
+        """The parameters and buffers to evaluate."""
+
+
+SCHEDULES: dict[str, Callable[[Server], Schedule]] = {"rounds": Rounds}

@@ -1,0 +1,197 @@
+"""The federation as schedules see it: clients by number, wherever they are."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedens.data import agree
+from fedens.data.rows import Indices
+from fedens.errors import DivergedError, InputError, WorkerLostError
+from fedens.federation.backend import Backend
+from fedens.federation.job import Job
+from fedens.federation.learner import Learner
+from fedens.federation.link import Link
+from fedens.federation.roster import enrol
+from fedens.message import Arrays, Message, nest
+from fedens.settings import at_round
+from fedens.strategies.tally import Tally
+
+log = logging.getLogger(__name__)
+
+DIVERGENCE_REMEDY = (
+    "Lower local.lr or the strategy's gains, keep local.clip above 0, or scale the data."
+)
+
+
+def diverged(round_index: int, cause: str) -> DivergedError:
+    return DivergedError(
+        f"The run diverged in round {round_index + 1}: {cause}. {DIVERGENCE_REMEDY}"
+    )
+
+
+class Server:
+    """Making one agrees with the workers on names, columns and scaling, and configures them."""
+
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self.link = Link(backend)
+        hellos = self.link.call_all("hello", Message())
+        self.roster = enrol([reply.info["names"] for reply in hellos.values()])
+        self.setup_bytes = 0
+        self.preprocessing = agree(job.experiment.data, self._survey)
+        self.learner = Learner.of(job, self.preprocessing.task, len(self.roster.names))
+        self.configure()
+
+        rows = self.roster.rows["train"]
+        self.total_weight = float(self.learner.controller.weights(rows).sum())
+        if not self.total_weight:
+            raise InputError(
+                "No client has enough training rows to take part. Lower data.min_count, or use "
+                "fewer clients."
+            )
+        if not rows.all():
+            too_small = self.roster.describe(np.flatnonzero(rows == 0))
+            log.warning(f"Left out, with fewer training rows than data.min_count: {too_small}.")
+        self.job = job.with_settings({"local": self._resolved_local(job, int(rows.sum()))})
+        self.experiment = self.job.experiment
+
+    def configure(self) -> None:
+        """Give blank workers the agreed preprocessing, and learn their clients' sizes."""
+        agreed, clients = self.preprocessing.to_message(), len(self.roster.names)
+        held = self.roster.by_worker(np.arange(clients))
+        info = {"preprocessing": agreed.info, "clients": clients}
+        calls = {
+            worker: Message(
+                {"ids": torch.from_numpy(ids), **nest("preprocessing", agreed.arrays)}, info
+            )
+            for worker, ids in held.items()
+        }
+        for worker, reply in self.link.call_all("configure", calls).items():
+            for split, rows in self.roster.rows.items():
+                rows[held[worker]] = reply.arrays[split].numpy()
+
+    def train(self, round_index: int, ids: Indices, broadcast: Arrays, buffers: Tensor) -> Tally:
+        """Train the clients `ids`, and accept the replies of those that deliver."""
+        local = self.experiment.local
+        info = {
+            "round_index": round_index,
+            "lr": local.rate(round_index),
+            "weight_decay": at_round(local.weight_decay or 0.0, round_index),
+        }
+        shared = {"buffers": buffers, **nest("broadcast", broadcast)}
+        asked = {worker: ids[own] for worker, own in self.roster.by_worker(ids).items()}
+        calls = {
+            worker: Message(shared | {"client": torch.from_numpy(own)}, info)
+            for worker, own in asked.items()
+        }
+        replies = self.link.call("train", calls)
+        for reply in replies.values():
+            if failure := reply.info.get("failure"):
+                name = self.roster.names[failure["client"]]
+                raise diverged(round_index, f"client {name!r}: {failure['cause'].rstrip('.')}")
+        if self.link.backend.keeps_state:
+            replies = self._sound(replies, asked)
+        if len(replies) < self.experiment.runtime.quorum * len(calls):
+            absent = np.concatenate([asked[worker] for worker in calls if worker not in replies])
+            raise WorkerLostError(
+                f"Round {round_index + 1} missed runtime.quorum: no usable reply came from "
+                f"{self.roster.describe(absent)}."
+            )
+        self.link.accept(replies)
+        device = self.learner.device
+        return Tally.merge(Tally.from_arrays(reply.to(device).arrays) for reply in replies.values())
+
+    def evaluate(
+        self, params: Tensor, buffers: Tensor, *, detailed: bool = False, per_client: bool = False
+    ) -> tuple[Arrays, dict[str, dict[str, Any]]]:
+        """Sums over the clients' held-out rows, under `split/`, and split → name → scores."""
+        splits = [split for split in ("validation", "test") if self.roster.rows[split].any()]
+        info = {"splits": splits, "detailed": detailed or per_client, "per_client": per_client}
+        call = Message({"model": params, "buffers": buffers}, info)
+        workers = range(self.link.backend.workers) if splits else ()
+        replies = self.link.call("evaluate", dict.fromkeys(workers, call)).values()
+        own_scores = {
+            split: dict(
+                sorted(
+                    (self.roster.names[client], found)
+                    for reply in replies
+                    for client, found in reply.info["per_client"].get(split, ())
+                )
+            )
+            for split in splits
+        }
+        return Tally.merge(Tally(reply.arrays) for reply in replies).sums, own_scores
+
+    def export_clients(self) -> Message:
+        """What a checkpoint needs to bring the clients' state back."""
+        if self.link.backend.keeps_state:
+            # Nodes may be numbered otherwise after a restart, so tags are kept by client name.
+            owners = zip(self.roster.names, self.roster.workers.tolist(), strict=True)
+            return Message(info={name: self.link.accepted.get(worker) for name, worker in owners})
+        if not self.learner.controller.client_rule.init(self.learner.params):
+            return Message()
+        replies = self.link.call_all("export_state", Message()).values()
+        return Message(Tally.merge(Tally(rows=reply.arrays) for reply in replies).rows)
+
+    def import_clients(self, exported: Message) -> None:
+        """Undo everything since `export_clients`, whatever the number of workers was then."""
+        owners = dict(zip(self.roster.names, self.roster.workers.tolist(), strict=True))
+        self.link.accepted = {owners[name]: tag for name, tag in exported.info.items() if tag}
+        self.link.checkpointed = dict(self.link.accepted)
+        if exported.arrays:
+            ids = exported.arrays["client"].numpy()
+            held, nobody = self.roster.by_worker(ids), ids[:0]
+            calls = {
+                worker: Message(
+                    {n: rows[held.get(worker, nobody)] for n, rows in exported.arrays.items()}
+                )
+                for worker in range(self.link.backend.workers)
+            }
+            self.link.call_all("import_state", calls)
+
+    def _survey(self, question: Message) -> list[Message]:
+        call = Message(question.arrays, {"question": question.info})
+        answers = list(self.link.call_all("survey", call).values())
+        self.setup_bytes += sum(answer.nbytes for answer in answers)
+        return answers
+
+    def _resolved_local(self, job: Job, rows: int) -> dict[str, Any]:
+        local = job.experiment.local
+        # A penalty would move the optimum of a quadratic, or bias a fitted vector field.
+        default_decay = 1 / rows if self.learner.task.kind == "classification" else 0.0
+        decay = default_decay if local.weight_decay is None else local.weight_decay
+        return {"lr": local.rate(0), "weight_decay": decay}
+
+    def _sound(self, replies: dict[int, Message], asked: dict[int, Indices]) -> dict[int, Message]:
+        """Replies from other people's machines, less those that cannot be right."""
+        shapes = {
+            worker: frozenset(
+                (name, array.dtype, array.shape[name.startswith("rows/") :])
+                for name, array in reply.arrays.items()
+            )
+            for worker, reply in replies.items()
+        }
+        faults = {worker: self._fault(reply, asked[worker]) for worker, reply in replies.items()}
+        usual = Counter(shapes[worker] for worker in replies if not faults[worker]).most_common(1)
+        sound = {}
+        for worker, reply in replies.items():
+            if not faults[worker] and shapes[worker] == usual[0][0]:
+                sound[worker] = reply
+            else:
+                fault = faults[worker] or "its arrays differ in name or shape from the others'"
+                log.warning(f"Dropped the reply of {self.roster.describe(asked[worker])}: {fault}.")
+        return sound
+
+    def _fault(self, reply: Message, ids: Indices) -> str | None:
+        sums = Tally.from_arrays(reply.arrays).sums
+        weight = self.learner.controller.weights(self.roster.rows["train"][ids]).sum()
+        if "delta" not in sums or sums["delta"].shape != self.learner.params.shape:
+            return "its update does not have the model's shape"
+        if not all(array.isfinite().all() for array in reply.arrays.values()):
+            return "it holds values that are not finite"
+        if "weight" not in sums or sums["weight"].ndim or not 0 < sums["weight"] <= weight:
+            return f"it claims another weight than the {weight:g} of its rows"
+        return None

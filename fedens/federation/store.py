@@ -1,0 +1,113 @@
+"""The state of a worker's clients, which changes only when the server accepts a round."""
+
+import math
+import shutil
+import tempfile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedens.data.rows import Indices
+from fedens.errors import InputError, RunError
+from fedens.message import Arrays
+
+
+class StateStore:
+    """Named tables with a row, or slot, for each client that has trained.
+
+    Slot 0 holds the initial state, which all other clients share. A call writes to spare slots,
+    and accepting it swaps them in, so a rejected call costs nothing to undo. Only slots in use
+    take memory, and tables that could outgrow `memory_bytes` lie in a temporary file.
+    """
+
+    def __init__(self, initial: Arrays, clients: int, memory_bytes: int) -> None:
+        self.client_bytes = sum(value.nbytes for value in initial.values())
+        capacity = 2 * clients + 1
+        self.on_disk = capacity * self.client_bytes > memory_bytes
+        self._tables = {name: self._table(capacity, value) for name, value in initial.items()}
+        self._slots = np.zeros(clients, dtype=np.int64)
+        self._pending_slots = np.zeros(clients, dtype=np.int64)
+        self._pending_tag: str | None = None
+        self._pending = self._spare = np.zeros(0, dtype=np.int64)
+        self._slots_used = 1
+
+    def require_room(self, clients: int) -> None:
+        """Refuse at once a run in which `clients` new slots would fill the disk."""
+        folder = tempfile.gettempdir()
+        if self.on_disk and clients * self.client_bytes > (free := shutil.disk_usage(folder).free):
+            raise RunError(
+                f"Client state needs {clients * self.client_bytes / 1e9:.1f} GB, but {folder} has "
+                f"{free / 1e9:.1f} GB free. Point TMPDIR at a larger disk, or use fewer clients."
+            )
+
+    def read(self, positions: Indices) -> Arrays:
+        """A copy of the clients' accepted state."""
+        slots = torch.from_numpy(self._slots[positions])
+        return {
+            name: table.index_select(0, slots.to(table.device))
+            for name, table in self._tables.items()
+        }
+
+    def begin(self, tag: str, positions: Indices) -> None:
+        """Reserve slots for the call `tag`, whose threads may then `write` at the same time."""
+        if not self._tables:
+            return
+        fresh = max(len(positions) - len(self._spare), 0)
+        self.require_room(fresh)
+        spare = np.concatenate([self._spare, self._slots_used + np.arange(fresh)])
+        self._slots_used += fresh
+        self._pending_slots[positions], self._spare = np.split(spare, [len(positions)])
+        self._pending_tag, self._pending = tag, positions
+
+    def write(self, positions: Indices, state: Arrays) -> None:
+        """Set the pending state. Entries that `state` lacks keep their accepted values."""
+        for name, rows in state.items():
+            shape = (
+                (len(positions), *self._tables[name].shape[1:]) if name in self._tables else None
+            )
+            if rows.shape != shape:
+                raise InputError(
+                    f"The client rule returned the state {name!r} with shape {tuple(rows.shape)}. "
+                    "Declare each entry in init(), and return it with a row for each client."
+                )
+        for name, table in self._tables.items():
+            rows = state[name] if name in state else table[self._slots[positions]]
+            slots = torch.from_numpy(self._pending_slots[positions]).to(table.device)
+            table.index_copy_(0, slots, rows.to(table))
+
+    def settle(self, accepted: str | None) -> None:
+        """Make the pending state current if the server accepted its call, else drop it."""
+        if self._pending_tag is None:
+            return
+        released = self._pending_slots[self._pending]
+        if accepted == self._pending_tag:
+            released, self._slots[self._pending] = self._slots[self._pending], released
+        self._spare = np.concatenate([released[released > 0], self._spare])
+        self._pending_tag = None
+
+    def export(self) -> tuple[Indices, Arrays]:
+        """The positions of the clients that have trained, and their accepted state."""
+        seen = np.flatnonzero(self._slots)
+        return seen, self.read(seen)
+
+    def restore(self, positions: Indices, state: Arrays) -> None:
+        """Forget everything, and take over what `export` gave."""
+        self._slots[:] = 0
+        self._spare, self._slots_used, self._pending_tag = self._spare[:0], 1, None
+        if len(positions):
+            self.begin("restored", positions)
+            self.write(positions, state)
+            self.settle("restored")
+
+    def _table(self, capacity: int, initial: Tensor) -> Tensor:
+        shape = (capacity, *initial.shape)
+        if self.on_disk and initial.is_cpu:
+            # The mapping outlives the file's name, so not even a killed run leaves it behind.
+            with tempfile.NamedTemporaryFile(prefix="fedens-state-") as file:
+                size = math.prod(shape)
+                table = torch.from_file(file.name, True, size, dtype=initial.dtype).view(shape)
+        else:
+            table = initial.new_empty(shape)
+        table[0] = initial
+        return table

@@ -1,0 +1,103 @@
+"""Things that follow a run round by round."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedens.errors import InputError
+
+Callback = Callable[[dict[str, Any]], object]
+
+_SHOWN = {
+    "train_loss": "loss {:.4g}",
+    "val_accuracy": "validation {:.1%}",
+    "test_accuracy": "test {:.1%}",
+    "distance": "distance {:.3g}",
+}
+
+
+class Watcher:
+    def begin(self, rounds_done: int, rounds: int) -> None:
+        """Training starts, or starts again from a checkpoint."""
+
+    def after_round(self, metrics: dict[str, Any]) -> bool:
+        """Return True to end the run here."""
+        return False
+
+    def close(self) -> None:
+        """The run has ended, well or not."""
+
+
+@dataclass(frozen=True)
+class CallbackWatcher(Watcher):
+    callback: Callback
+
+    def after_round(self, metrics: dict[str, Any]) -> bool:
+        return self.callback(dict(metrics)) is True
+
+
+class ProgressBar(Watcher):
+    """A live bar on a terminal's standard error, and about ten plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._bar = Progress(
+            TextColumn("round"),
+            MofNCompleteColumn(),
+            BarColumn(bar_width=24),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.description}"),
+            console=Console(stderr=True),
+            disable=not sys.stderr.isatty(),
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("")
+        self._latest: dict[str, float] = {}
+        self._rounds = 0
+
+    def begin(self, rounds_done: int, rounds: int) -> None:
+        self._rounds = rounds
+        self._bar.reset(self._task, total=rounds, completed=rounds_done)
+        self._bar.start()
+
+    def after_round(self, metrics: dict[str, Any]) -> bool:
+        self._latest |= {name: metrics[name] for name in _SHOWN if metrics.get(name) is not None}
+        text = "  ".join(_SHOWN[name].format(value) for name, value in self._latest.items())
+        self._bar.update(self._task, completed=metrics["round"], description=text)
+        if self._bar.disable and metrics["round"] % max(self._rounds // 10, 1) == 0:
+            print(f"round {metrics['round']}/{self._rounds}  {text}", file=sys.stderr)
+        return False
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+class TensorBoardWatcher(Watcher):
+    def __init__(self, folder: Path) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise InputError(
+                "output.tensorboard needs TensorBoard. Install it with: pip install tensorboard"
+            ) from None
+        self._open = lambda first_round: SummaryWriter(str(folder), purge_step=first_round)
+        self._writer: SummaryWriter | None = None
+
+    def begin(self, rounds_done: int, rounds: int) -> None:
+        self.close()
+        self._writer = self._open(rounds_done + 1)
+
+    def after_round(self, metrics: dict[str, Any]) -> bool:
+        for name, value in metrics.items():
+            if self._writer and name != "round" and isinstance(value, int | float):
+                self._writer.add_scalar(name, value, metrics["round"])
+        return False
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()

@@ -1,0 +1,110 @@
+"""Starting or continuing a simulation in its folder, on the backend that its settings name."""
+
+import importlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from fedens.data import Population, load
+from fedens.errors import InputError
+from fedens.federation.driver import Session
+from fedens.federation.experiment import available_cores
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import Job
+from fedens.federation.judge import MAX_LISTED_CLIENTS
+from fedens.federation.watchers import TensorBoardWatcher, Watcher
+
+log = logging.getLogger(__name__)
+
+# Each module has `launch(session) -> summary`, and is imported only when it is chosen.
+BACKENDS = {
+    "local": "fedens.runtime.local",
+    "ray": "fedens.runtime.ray",
+    "flower": "fedens.runtime.flower",
+}
+
+
+def start(
+    job: Job, folder: RunFolder, data: Any = None, watchers: Sequence[Watcher] = ()
+) -> dict[str, Any]:
+    """Run `job` in an empty folder. `data` is a source in memory."""
+    folder.require_empty()
+    session = _session(job, folder, data, watchers)
+    assert session.population
+    with folder.locked():
+        folder.require_empty()
+        with folder.explaining_failure():
+            session = replace(session, job=session.job.with_code_in(folder.code))
+        folder.write_experiment(session.job)
+        try:
+            return _launch(session)
+        except InputError:
+            if not folder.checkpoint.exists():
+                folder.discard()
+            raise
+
+
+def resume(
+    job: Job, folder: RunFolder, data: Any = None, watchers: Sequence[Watcher] = ()
+) -> dict[str, Any]:
+    with folder.locked():
+        return _launch(_session(job, folder, data, watchers))
+
+
+def _session(job: Job, folder: RunFolder, data: Any, watchers: Sequence[Watcher]) -> Session:
+    experiment, runtime = job.experiment, job.experiment.runtime
+    if runtime.address and runtime.backend == "local":
+        raise InputError(
+            "runtime.address names a Ray cluster. Add --backend ray or --backend flower."
+        )
+    if experiment.output.tensorboard:
+        watchers = (*watchers, TensorBoardWatcher(folder.path / "tensorboard"))
+    session = Session(job, folder, watchers=watchers)
+    population = load(experiment.data, experiment.partition, experiment.seed, data)
+    experiment.schedule.cohort_size(len(population.names))
+    workers = runtime.workers or (None if runtime.address else available_cores())
+    resolved = {
+        "partition": population.partition.model_dump(exclude_none=True),
+        "runtime": {"workers": workers and min(workers, len(population.names))},
+    }
+    return replace(session, job=job.with_settings(resolved), population=population)
+
+
+def _launch(session: Session) -> dict[str, Any]:
+    assert session.population
+    _describe_data(session.population, session.folder)
+    backend = importlib.import_module(BACKENDS[session.job.experiment.runtime.backend])
+    with deferring_signals(session.interrupted):
+        summary: dict[str, Any] = backend.launch(session)
+    return summary
+
+
+def _describe_data(population: Population, folder: RunFolder) -> None:
+    if len(population.names) <= MAX_LISTED_CLIENTS and not folder.partition.exists():
+        description = population.summary()
+        for note in description["notes"]:
+            log.info(note)
+        folder.write_json(folder.partition, description)
+
+
+@contextmanager
+def deferring_signals(interrupted: threading.Event) -> Iterator[None]:
+    """Let the first SIGINT or SIGTERM end the run at a checkpoint, and a second one at once."""
+
+    def defer(number: int, frame: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,32 @@
+"""Strategies by name."""
+
+from fedens.errors import InputError, unknown
+from fedens.strategies.averaging import FedAvg, FedProx, Scaffold
+from fedens.strategies.consensus import Consensus
+from fedens.strategies.parts import Strategy
+from fedens.usercode import is_reference, load_reference
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "consensus": Consensus,
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+}
+
+
+def find_strategy(name: str) -> type[Strategy]:
+    """A built-in strategy, or the user's own, named as `file.py:Name` or `package.module:Name`."""
+    if not is_reference(name):
+        if name not in STRATEGIES:
+            raise unknown("strategy", name, STRATEGIES)
+        return STRATEGIES[name]
+    found = load_reference(name)
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise InputError(f"{name} is not a strategy. Make it a subclass of fedens.Strategy.")
+    return found
+
+
+def name_of(strategy: Strategy) -> str:
+    kind = type(strategy)
+    built_in = (name for name, known in STRATEGIES.items() if known is kind)
+    return next(built_in, f"{kind.__module__}:{kind.__qualname__}")

@@ -1,0 +1,111 @@
+"""A client rule's handle on the clients that it steers together."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from fedens.data.rows import Indices, Task
+from fedens.training.losses import row_losses
+from fedens.training.plan import Members, Plan, Trained, Trainer
+
+
+@dataclass
+class Meter:
+    """What a cohort has spent and seen in one round, by client."""
+
+    loss: Tensor  # summed over steps
+    steps: Indices
+    nfe: Indices
+    checks: Indices  # the batches of full gradients, which are work but move nothing
+    buffers: Tensor
+
+
+@dataclass(kw_only=True)
+class Cohort:
+    """Some of a round's clients. Arrays have a row for each, in the order of `ids`."""
+
+    ids: Indices
+    sizes: Indices  # training rows
+    round_index: int  # from 0
+    lr: float
+    steps: Indices  # what the schedule asks of each client
+    steps_per_epoch: Indices
+    weight_decay: float
+    solver_steps: Indices | None = None
+    task: Task
+    trainer: Trainer
+    members: Members
+    buffers: Tensor
+    meter: Meter = field(init=False)
+
+    def __post_init__(self) -> None:
+        clients = len(self.ids)
+        steps, nfe, checks = np.zeros((3, clients), dtype=np.int64)
+        buffers = self.buffers.expand(clients, -1)
+        self.meter = Meter(self.buffers.new_zeros(clients), steps, nfe, checks, buffers)
+
+    def train(
+        self,
+        start: Tensor,
+        *,
+        gain: ArrayLike = 0.0,
+        offset: Tensor | None = None,
+        steps: Indices | None = None,
+        first_epoch: int = 0,
+        track_gradient: bool = False,
+    ) -> Trained:
+        """Run y ← y − lr·[clip(∇f(y)) + (gain + weight_decay)·y + offset] from y = start.
+
+        `start` and `offset` are (size,) for all clients or (clients, size).
+        """
+        plan = Plan(
+            start=start,
+            lr=self._each(self.lr),
+            steps=self.steps if steps is None else steps,
+            gain=self._each(np.asarray(gain) + self.weight_decay),
+            offset=offset,
+            solver_steps=self.solver_steps,
+            first_epoch=first_epoch,
+            track_gradient=track_gradient,
+        )
+        trained = self.trainer.train(self.members, plan, self.meter.buffers)
+        self.meter.loss += trained.loss * self.tensor(plan.steps)
+        self.meter.steps += plan.steps
+        self.meter.nfe += trained.nfe
+        self.meter.buffers = trained.buffers
+        return trained
+
+    def gradient(self, params: Tensor, among: NDArray[np.bool_] | None = None) -> Tensor:
+        """∇ of each client's mean loss and weight decay, on all its rows: (clients, size).
+
+        With `among`, only those clients work, and the result has only their rows.
+        """
+        chosen = np.arange(len(self.ids)) if among is None else np.flatnonzero(among)
+        members = Members(
+            self.members.rows, self.members.positions[chosen], self.members.keys[chosen]
+        )
+        params = params if params.ndim == 1 else params[chosen]
+        self.meter.checks[chosen] += self.steps_per_epoch[chosen]
+        gradient = self.trainer.gradient(members, params, self.meter.buffers[chosen])
+        return gradient.add_(params, alpha=self.weight_decay)
+
+    def loss(self, params: Tensor) -> Tensor:
+        """Each client's mean loss on its training rows, at (size,) or (clients, size)."""
+        rows, losses = self.members.rows, []
+        for own, position in zip(
+            params.expand(len(self.ids), -1), self.members.positions, strict=True
+        ):
+            span = slice(*rows.offsets[position : position + 2])
+            outputs = self.trainer.predict(rows.x[span], own, self.buffers)
+            losses.append(row_losses(self.task, outputs, rows.y[span]).mean())
+        return torch.stack(losses)
+
+    def tensor(self, values: ArrayLike) -> Tensor:
+        """Numbers by client as a float32 tensor on the cohort's device."""
+        return torch.from_numpy(self._each(values)).to(self.buffers.device)
+
+    def _each(self, values: ArrayLike) -> NDArray[np.float32]:
+        return np.full(len(self.ids), values, dtype=np.float32)

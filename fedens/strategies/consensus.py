@@ -1,0 +1,116 @@
+"""The consensus controller: aggregation as the feedback law of an ensemble of clients.
+
+It joins the look-ahead of FedACG (Kim, Kim and Han 2024), the control variates of SCAFFOLD
+(Karimireddy et al. 2020) and the polar factor of Muon (Jordan et al. 2024).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, model_validator
+
+from fedens.message import Arrays
+from fedens.models.layout import Layout
+from fedens.settings import PerRound, Search
+from fedens.strategies.client_rules import Observer, Proximal
+from fedens.strategies.parts import (
+    Aggregate,
+    ClientRule,
+    Ensemble,
+    OutputFilterSetting,
+    ServerRule,
+    Strategy,
+)
+from fedens.strategies.server_rules import Momentum, PopulationMean, Wrapper
+from fedens.training.polar import polar_factor
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True)
+class Equaliser(Wrapper):
+    """Gives the weak and the strong directions of an update the same loop gain.
+
+    Each weight matrix of Δ becomes its polar factor, rescaled to `scale` times its own Frobenius
+    norm. Vectors stay as they are.
+    """
+
+    layout: Layout
+    scale: float
+
+    def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
+        delta = aggregate.delta.clone()
+        for weight in self.layout.split(delta).values():
+            if weight.ndim >= 2:
+                matrix = weight.flatten(1)
+                polar = polar_factor(matrix)
+                matrix.copy_(polar * (self.scale * matrix.norm() / polar.norm().clamp_min(_TINY)))
+        return self.inner.step(state, replace(aggregate, delta=delta))
+
+
+@dataclass(frozen=True)
+class ScheduledGain(Wrapper):
+    """Δ ← g·Δ, with g = clamp(½·mean‖Δᵢ‖² / ‖Δ‖², low, high).
+
+    The more the clients' updates cancel, the further their mean falls short.
+    """
+
+    low: float
+    high: float
+
+    def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
+        spread = aggregate.square_norm / aggregate.delta.square().sum().clamp_min(_TINY)
+        gain = (0.5 * spread).clamp(self.low, self.high)
+        scaled = replace(aggregate, delta=gain * aggregate.delta)
+        return self.inner.step(state, scaled) | {"gain": gain}
+
+
+class Consensus(Strategy):
+    """Predictor, client feedback, observer, equaliser, integrator and output filter.
+
+    With proximal = correction = equaliser = momentum = output_filter = 0 and
+    min_gain = max_gain = 1 it is FedAvg.
+    """
+
+    proximal: Annotated[PerRound, Search(1e-3, 0.1, log=True)] = 0.01
+    correction: Annotated[float, Field(ge=0, le=1), Search(0.3, 1.0)] = 1.0
+    observer_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    retention: Annotated[float, Field(ge=0, le=1)] = 0.99
+    equaliser: Annotated[float, Field(ge=0), Search(0.8, 2.5)] = 1.2
+    momentum: Annotated[float, Field(ge=0, lt=1), Search(0.3, 0.9)] = 0.7
+    lookahead: Annotated[float, Field(ge=0)] = 1.0
+    min_gain: Annotated[float, Field(gt=0)] = 1.0
+    max_gain: Annotated[float, Field(gt=0), Search(1.0, 8.0, log=True)] = 4.0
+    output_filter: OutputFilterSetting = 0.9
+
+    @model_validator(mode="after")
+    def _check_gains(self) -> Self:
+        if self.min_gain > self.max_gain:
+            raise ValueError(
+                f"min_gain = {self.min_gain} exceeds max_gain = {self.max_gain}. "
+                "Set both to the same value for a fixed gain."
+            )
+        return self
+
+    def client_rule(self, ensemble: Ensemble) -> ClientRule:
+        if not self._observes(ensemble):
+            return Proximal(self.proximal)
+        return Observer(
+            gain=self.proximal,
+            correction=self.correction,
+            rate=self.observer_rate,
+            retention=self.retention,
+        )
+
+    def server_rule(self, ensemble: Ensemble) -> ServerRule:
+        rule: ServerRule = Momentum(momentum=self.momentum, lookahead=self.lookahead)
+        if self.equaliser:
+            rule = Equaliser(rule, ensemble.layout, self.equaliser)
+        rule = ScheduledGain(rule, self.min_gain, self.max_gain)
+        return PopulationMean(rule, "drift", self.retention) if self._observes(ensemble) else rule
+
+    def _observes(self, ensemble: Ensemble) -> bool:
+        # An estimate that fades before its client returns only costs memory.
+        rounds_between_visits = ensemble.clients / ensemble.clients_per_round
+        return self.correction > 0 and rounds_between_visits * (1 - self.retention) < 1

@@ -1,0 +1,68 @@
+"""Partial results, which merge to the same total however the clients were grouped."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedens.message import Arrays, nest, unnest
+
+
+@dataclass(frozen=True)
+class Tally:
+    """`sums` are float64 and add. `rows` have a row for each client, named by rows["client"].
+
+    Float32 sums would depend on the grouping in their last bits, and the equaliser amplifies
+    such differences several hundred times. Float64 sums, rounded once, almost never do.
+    """
+
+    sums: Arrays = field(default_factory=dict)
+    rows: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def merge(cls, tallies: Iterable[Self]) -> Self:
+        """Add in the order given. Sums are added as they come, so they need not all be held."""
+        sums: Arrays = {}
+        blocks: defaultdict[str, list[Tensor]] = defaultdict(list)
+        for tally in tallies:
+            for name, value in tally.sums.items():
+                sums[name] = sums[name] + value if name in sums else value
+            for name, value in tally.rows.items():
+                blocks[name].append(value)
+        rows = {name: torch.cat(parts) for name, parts in blocks.items()}
+        order = rows["client"].argsort(stable=True) if rows else None
+        return cls(sums, {name: value[order] for name, value in rows.items()})
+
+    def to_arrays(self) -> Arrays:
+        return nest("sums", self.sums) | nest("rows", self.rows)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(unnest("sums", arrays), unnest("rows", arrays))
+
+
+def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
+    """Σᵢ weights[i]·rows[i] in float64, for float64 (clients,) and any (clients, ...)."""
+    flat = rows.flatten(1) if rows.ndim > 1 else rows[:, None]
+    if flat.is_cpu and flat.dtype == torch.float32 and flat.is_contiguous():
+        # torch would first copy the rows to float64, which triples the memory traffic.
+        total = torch.from_numpy(_weighted_sum(weights.numpy(), flat.numpy()))
+    else:
+        total = weights @ flat.double()
+    return total.view(rows.shape[1:])
+
+
+@numba.njit(nogil=True, cache=True)
+def _weighted_sum(weights: NDArray[np.float64], rows: NDArray[np.float32]) -> NDArray[np.float64]:
+    total = np.zeros(rows.shape[1])
+    for client in range(len(rows)):
+        weight, row = weights[client], rows[client]
+        for column in range(len(row)):
+            total[column] += weight * row[column]
+    return total
