@@ -1,0 +1,32 @@
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+import fedens
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`fedens.run` in a fresh folder, without the report."""
+    numbers = itertools.count()
+
+    def run(config=None, **settings):
+        settings.setdefault("out", tmp_path / f"run-{next(numbers)}")
+        settings["output"] = {"report": False} | settings.get("output", {})
+        return fedens.run(config, **settings)
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The command line in a process of its own, started in a temporary folder."""
+
+    def cli(*arguments, **options):
+        command = [sys.executable, "-m", "fedens", *map(str, arguments)]
+        options = {"cwd": tmp_path, "timeout": 600} | options
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    return cli
