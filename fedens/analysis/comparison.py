@@ -1,0 +1,85 @@
+"""The record of a comparison, as `comparison.json` holds it.
+
+Lists run over `Comparison.seeds`. Accuracies are fractions. None means that the run failed, or
+that the value does not exist for this task or strategy.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from fedens.errors import InputError
+from fedens.federation.folder import FORMAT_VERSION, check_format
+
+FILE_NAME = "comparison.json"
+
+Metric = Literal["test_accuracy", "test_loss", "distance"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Estimate(Record):
+    """A mean over seeds, and its 95% Student-t interval. One seed gives no interval."""
+
+    mean: float
+    low: float | None
+    high: float | None
+    count: int
+
+
+class Difference(Estimate):
+    """An entry's score minus the baseline's, seed by seed."""
+
+    p_value: float | None  # of the paired t-test, Holm-adjusted over the comparison's entries
+
+
+class Tuning(Record):
+    trials: int
+    objective: float  # of the best trial, on validation rows; higher is better
+    settings: dict[str, Any]  # that trial's, by dotted key
+
+
+class Entry(Record):
+    """One label's runs."""
+
+    strategy: str
+    settings: dict[str, Any]  # the experiment's tables, without the seed
+    tuning: Tuning | None = None
+    runs: list[str]  # folders, from the comparison's own; a failed run has no summary.json
+    failures: list[str | None]
+    test_accuracy: list[float | None]  # of the saved model
+    scores: list[float | None]  # the comparison's `metric` of the saved model
+    score: Estimate | None
+    difference: Difference | None  # None for the baseline
+    rounds_to_target: list[int | None]  # None: never
+    bytes_to_target: list[int | None]  # up and down, with the set-up
+    seconds_to_target: list[float | None]
+    total_bytes: list[int | None]
+    total_seconds: list[float | None]
+    per_client: dict[str, Estimate] = {}  # client → its score on its own test rows
+    gain_over_solo: dict[str, Estimate] = {}  # client → that, minus what it reaches alone
+
+
+class Comparison(Record):
+    format_version: int = FORMAT_VERSION
+    seeds: list[int]
+    metric: Metric
+    target: float | None  # a value of `metric`
+    baseline: str  # the label that differences are taken from
+    trials: int  # of tuning, for each label; 0: untuned
+    tuning_seed: int | None
+    differences: dict[str, dict[str, Any]]  # shared setting → label → value, where labels differ
+    strategies: dict[str, Entry]  # by label
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        file = folder / FILE_NAME
+        if not file.is_file():
+            raise InputError(f"{folder} holds no finished comparison. Run `fedens compare` again.")
+        content = json.loads(file.read_bytes())
+        check_format(content.get("format_version"), file)
+        return cls.model_validate(content)

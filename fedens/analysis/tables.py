@@ -1,0 +1,176 @@
+"""A comparison as tables of plain text, for the terminal and the report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import mean, median
+from typing import Any
+
+from fedens.analysis.comparison import Comparison, Entry, Estimate
+
+NOTHING = "–"
+METRIC_NAMES = {
+    "test_accuracy": "test accuracy (%)",
+    "test_loss": "test loss",
+    "distance": "distance to the optimum",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are unescaped text. `name` suits a file, and `note` belongs under the table."""
+
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def tables_of(comparison: Comparison) -> list[Table]:
+    """The results first, then whichever of the other tables have rows."""
+    makers = (_results, _to_target, _clients, _settings, _tuned, _failures)
+    return [table for make in makers if (table := make(comparison)).rows]
+
+
+def _results(comparison: Comparison) -> Table:
+    rows = [
+        [
+            label,
+            _interval(comparison, entry.score),
+            _interval(comparison, entry.difference, "+"),
+            _number(entry.difference.p_value if entry.difference else None, ".2g"),
+            _typical(mean, entry.total_bytes, _megabytes),
+            _typical(mean, entry.total_seconds, "{:.2f}".format),
+            f"{entry.failures.count(None)}/{len(comparison.seeds)}",
+        ]
+        for label, entry in comparison.strategies.items()
+    ]
+    metric, versus = METRIC_NAMES[comparison.metric], f"minus {comparison.baseline}"
+    tuning = (
+        f"Tuned: {comparison.trials} trials each, on the validation rows of seed "
+        f"{comparison.tuning_seed}."
+        if comparison.trials
+        else "Untuned: a strategy may do better with other settings; --tune searches them."
+    )
+    return Table(
+        "results",
+        f"Results, {'tuned' if comparison.trials else 'untuned'}",
+        ["strategy", metric, versus, "p", "MB", "seconds", "finished"],
+        rows,
+        "Means over the seeds that finished, ± 95% intervals. Differences are paired by seed, "
+        f"and p is Holm-adjusted. {tuning}",
+    )
+
+
+def _to_target(comparison: Comparison) -> Table:
+    header = ["strategy", "reached", "rounds", "MB", "seconds"]
+    if comparison.target is None:
+        return Table("target", "", header, [])
+    rows = [
+        [
+            label,
+            f"{sum(r is not None for r in entry.rounds_to_target)}/{len(comparison.seeds)}",
+            _median_or_never(entry.rounds_to_target, "{:g}".format),
+            _median_or_never(entry.bytes_to_target, _megabytes),
+            _median_or_never(entry.seconds_to_target, "{:.2f}".format),
+        ]
+        for label, entry in comparison.strategies.items()
+    ]
+    goal = f"{comparison.target * _scale(comparison):g}"
+    title = f"Cost of reaching {METRIC_NAMES[comparison.metric]} = {goal}"
+    return Table("target", title, header, rows, "Medians over all seeds, failed ones included.")
+
+
+def _clients(comparison: Comparison) -> Table:
+    entries = comparison.strategies
+    gaining = {label: entry for label, entry in entries.items() if entry.gain_over_solo}
+    alone = next((entry for entry in entries.values() if entry.strategy == "solo"), None)
+    rows = [
+        [
+            client,
+            _interval(comparison, score),
+            *(_interval(comparison, e.gain_over_solo.get(client), "+") for e in gaining.values()),
+        ]
+        for client, score in (alone.per_client if alone and gaining else {}).items()
+    ]
+    return Table(
+        "clients",
+        f"Each client's {METRIC_NAMES[comparison.metric]} alone, and its change on joining",
+        ["client", "alone", *gaining],
+        rows,
+        "On the client's own test rows, paired by seed.",
+    )
+
+
+def _settings(comparison: Comparison) -> Table:
+    rows = [
+        [key, *(_setting(values.get(label)) for label in comparison.strategies)]
+        for key, values in comparison.differences.items()
+    ]
+    header = ["setting", *comparison.strategies]
+    return Table("differences", "Shared settings that differ", header, rows)
+
+
+def _tuned(comparison: Comparison) -> Table:
+    def own(entry: Entry) -> str:
+        chosen = entry.tuning.settings if entry.tuning else {}
+        return ", ".join(
+            f"{key.removeprefix('strategy.')} = {_setting(value)}"
+            for key, value in chosen.items()
+            if key not in comparison.differences
+        )
+
+    rows = [[label, text] for label, entry in comparison.strategies.items() if (text := own(entry))]
+    return Table("tuned", "Other settings that tuning chose", ["strategy", "settings"], rows)
+
+
+def _failures(comparison: Comparison) -> Table:
+    rows = [
+        [label, str(seed), failure]
+        for label, entry in comparison.strategies.items()
+        for seed, failure in zip(comparison.seeds, entry.failures, strict=True)
+        if failure
+    ]
+    return Table("failures", "Runs that failed", ["strategy", "seed", "cause"], rows)
+
+
+def _scale(comparison: Comparison) -> int:
+    return 100 if comparison.metric == "test_accuracy" else 1
+
+
+def _interval(comparison: Comparison, estimate: Estimate | None, sign: str = "") -> str:
+    if estimate is None:
+        return NOTHING
+    scale, digits = _scale(comparison), ".2f" if comparison.metric == "test_accuracy" else ".3g"
+    centre = f"{scale * estimate.mean:{sign}{digits}}"
+    if estimate.high is None:
+        return centre
+    return f"{centre} ± {scale * (estimate.high - estimate.mean):{digits}}"
+
+
+def _number(value: float | None, digits: str) -> str:
+    return NOTHING if value is None else format(value, digits)
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.1f}"
+
+
+def _typical(
+    centre: Callable[[list[float]], float],
+    values: Sequence[float | None],
+    show: Callable[[float], str],
+) -> str:
+    known = [value for value in values if value is not None]
+    return show(centre(known)) if known else NOTHING
+
+
+def _median_or_never(values: Sequence[float | None], show: Callable[[float], str]) -> str:
+    middle = median(float("inf") if value is None else value for value in values)
+    return "never" if middle == float("inf") else show(middle)
+
+
+def _setting(value: Any) -> str:
+    if value is None:
+        return "default"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
