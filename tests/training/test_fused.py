@@ -120,8 +120,15 @@ def test_any_shape(features, dim, width, batch_size, classes):
     assert_matches_loop(model, task, cohort(task, (47, 5)), batch_size=batch_size)
 
 
-def test_batches_of_many_chunks():
-    assert_matches_loop(neural_ode(steps=1), members=cohort(sizes=(129, 1000)), batch_size=700)
+@pytest.mark.parametrize(("dim", "width"), [(1, 64), (2, 33), (3, 70), (4, 32), (9, 301)])
+def test_narrow_states(dim, width):
+    assert_matches_loop(neural_ode(dim=dim, width=width, pieces=2, steps=2), batch_size=7)
+
+
+@pytest.mark.parametrize(("dim", "width"), [(5, 19), (2, 70)])
+def test_batches_of_many_chunks(dim, width):
+    model = neural_ode(dim=dim, width=width, activation="tanh", steps=1)
+    assert_matches_loop(model, members=cohort(sizes=(129, 1000)), batch_size=700)
 
 
 @pytest.mark.parametrize("local", [{"clip": 0}, {"clip": 0.01}, {"momentum": 0.8}], ids=str)

@@ -142,6 +142,11 @@ class Assembler:
         if base is not None:
             self._amend(base=base.start, base_stride=base.stride, add_base=codes.ALWAYS)
 
+    def dots(self, out: Matrix, left: Matrix, right_t: Matrix) -> None:
+        """out = left·right_tᵀ, into scratch of few columns."""
+        self.product(out, left, right_t)
+        self._amend(operation=codes.DOTS, n=out.columns)
+
     def affine(self, out: Matrix, x: Matrix, weight: Matrix, bias: Matrix) -> None:
         """out = x·weight + bias, the same bias in every row"""
         self.product(out, x, weight, replace(bias, stride=0))

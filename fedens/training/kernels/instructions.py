@@ -11,6 +11,7 @@ ACTIVATE = 2  # out = σ(out)
 CHAIN = 3  # out = out ⊙ σ′, where σ′ is found from σ's values at `gate`
 CROSS_ENTROPY = 4  # out = ∂loss/∂logits, in place of the logits
 NORMALISE = 5  # out = out / ‖out‖
+DOTS = 6  # out = left·rightᵀ, where right is (n, k)
 
 # Activations. A product applies the first three itself, while its sums are in registers.
 IDENTITY, RELU, RELU_CHAIN, TANH, SIGMOID = range(5)

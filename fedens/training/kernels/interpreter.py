@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fedens.data.rows import Indices
 from fedens.training.kernels import instructions as codes
 from fedens.training.kernels.compiling import entry_point, inlined, inner
+from fedens.training.kernels.dots import multiply_by_dots
 from fedens.training.kernels.pointwise import (
     Floats,
     activate,
@@ -65,7 +66,9 @@ def execute(
             continue
         stride = instruction.out_stride
         out = memory[instruction.out : instruction.out + instruction.m * stride]
-        if instruction.operation == codes.TRANSPOSE:
+        if instruction.operation == codes.DOTS:
+            multiply_by_dots(memory, instruction)
+        elif instruction.operation == codes.TRANSPOSE:
             _transpose(memory, instruction)
         elif instruction.operation == codes.ACTIVATE:
             activate(out, instruction.activation)

@@ -15,6 +15,7 @@ from fedens.models.fields import Perceptron
 from fedens.models.flow import Flow
 from fedens.models.tableaus import TABLEAUS
 from fedens.training.kernels.assembler import MOST_ROWS, Assembler, Matrix
+from fedens.training.kernels.dots import dots_are_faster
 
 
 def write_mlp(code: Assembler, model: MLP, x: Matrix) -> Matrix:
@@ -104,6 +105,8 @@ class _Piece:
 
     and the gradient at its start is λ + ΣᵢdXᵢ. X, H, dK and dH are stacked over all the stages
     of all the steps, so that each weight's gradient is one tall product.
+
+    A narrow state would fill little of a vector, so then every product runs along the width.
     """
 
     def __init__(self, code: Assembler, flow: Flow, index: int, solver_steps: int) -> None:
@@ -116,6 +119,7 @@ class _Piece:
             stride = code.weight(field.time).start - self.bias.start
             self.bias = replace(self.bias, rows=2, stride=stride)
         self.dim, self.width = self.inner.rows, self.inner.columns
+        self.is_narrow = dots_are_faster(self.width, self.dim)
         self.steps, self.stages = steps_per_piece(flow, solver_steps), len(self.tableau.b)
         self.h = flow.horizon / (self.steps * len(flow.pieces))
         first = index * self.steps
@@ -128,6 +132,8 @@ class _Piece:
         self.states = code.stack(count + 1 if code.training else stages, self.dim)
         self.hidden = code.stack(count if code.training else 1, self.width)
         slopes = code.stack(stages, self.dim)
+        if code.training or self.is_narrow:
+            self.outer_t = code.transposed(self.outer)
         biases = replace(self.bias, stride=0)
         if self.timed:
             biases = code.matrix(count, self.width)
@@ -140,14 +146,17 @@ class _Piece:
                 stage, hidden = first + i, self.hidden[first + i]
                 code.affine(hidden, self.states[stage], self.inner, biases.row(stage))
                 code.activate(hidden, self.activation)
-                code.product(slopes[i], hidden, self.outer)
+                if self.is_narrow:
+                    code.dots(slopes[i], hidden, self.outer_t)
+                else:
+                    code.product(slopes[i], hidden, self.outer)
                 factors = [self.h * weight for weight in weights]
                 code.combine(self.states[stage + 1], factors, slopes.part(0, i + 1), x)
         return self.states[count]
 
     def backward(self, end_gradient: Matrix) -> Matrix:
         code, stages, count = self.code, self.stages, self.steps * self.stages
-        inner_t, outer_t = code.transposed(self.inner), code.transposed(self.outer)
+        inner_t = None if self.is_narrow else code.transposed(self.inner)
         d_slopes, d_hidden = code.stack(count, self.dim), code.stack(count, self.width)
         d_states = code.stack(stages + 1, self.dim)  # each dXᵢ of one step, then λ
         adjoint, rows = d_states[stages], [*self.tableau.a, self.tableau.b]
@@ -158,15 +167,28 @@ class _Piece:
                 stage = first + i
                 factors = [self.h * row[i] for row in rows[i + 1 :]]
                 code.combine(d_slopes[stage], factors, d_states.part(i + 1, stages + 1))
-                code.product(d_hidden[stage], d_slopes[stage], outer_t)
+                code.product(d_hidden[stage], d_slopes[stage], self.outer_t)
                 code.chain(d_hidden[stage], self.hidden[stage], self.activation)
-                code.product(d_states[i], d_hidden[stage], inner_t)
+                if inner_t:
+                    code.product(d_states[i], d_hidden[stage], inner_t)
+                else:
+                    code.dots(d_states[i], d_hidden[stage], self.inner)
             code.combine(adjoint, [1.0] * (stages + 1), d_states)
 
-        code.weight_gradient(self.inner, self.states.part(0, count).tall.t, d_hidden.tall)
-        code.weight_gradient(self.bias, self._stacked_clock(), d_hidden.tall)
-        code.weight_gradient(self.outer, self.hidden.tall.t, d_slopes.tall)
+        self._weight_gradients(d_slopes.tall, d_hidden.tall)
         return adjoint
+
+    def _weight_gradients(self, d_slopes: Matrix, d_hidden: Matrix) -> None:
+        code = self.code
+        code.weight_gradient(self.inner, self.states.tall.first_rows(d_hidden.rows).t, d_hidden)
+        code.weight_gradient(self.bias, self._stacked_clock(), d_hidden)
+        if self.is_narrow:
+            transposed = code.matrix(self.dim, self.width)
+            code.product(transposed, d_slopes.t, self.hidden.tall)
+            # Unlike TRANSPOSE, a product can add to a gradient, and stay within its columns.
+            code.weight_gradient(self.outer, transposed.t, code.constant(np.eye(self.dim)))
+        else:
+            code.weight_gradient(self.outer, self.hidden.tall.t, d_slopes)
 
     def _stacked_clock(self) -> Matrix:
         """What multiplied the bias, for each row of the stack: 1, and below it tᵢ if timed."""

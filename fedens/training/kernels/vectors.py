@@ -39,6 +39,16 @@ class Vectors:
     def advance(self, pointer: ir.Value, floats: ir.Value | int) -> ir.Value:
         return self.builder.gep(pointer, [INT64(floats) if isinstance(floats, int) else floats])
 
+    def rows(
+        self, memory: ir.Value, start: ir.Value, stride: ir.Value, count: int, existing: ir.Value
+    ) -> list[ir.Value]:
+        """Pointers to `count` rows of a matrix. Past the `existing` ones, the last is repeated."""
+        rows = [self.advance(memory, start)]
+        for row in range(1, count):
+            exists = self.builder.icmp_signed("<", INT64(row), existing)
+            rows.append(self.advance(rows[-1], self.builder.select(exists, stride, INT64(0))))
+        return rows
+
     def load(self, pointer: ir.Value) -> ir.Value:
         return self.builder.load(self.builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
 
@@ -47,11 +57,13 @@ class Vectors:
 
     def store_first(self, lanes: ir.Value, value: ir.Value, pointer: ir.Value) -> None:
         """Store the first `lanes` lanes, and leave the memory after them alone."""
-        limit = self.broadcast(self.builder.trunc(lanes, INT32))
-        mask = self.builder.icmp_signed("<", _LANE_INDICES(list(range(LANES))), limit)
         target = self.builder.bitcast(pointer, VECTOR.as_pointer())
         name = f"llvm.masked.store.v{LANES}f32.p0"
-        self.call(name, ir.VoidType(), value, target, INT32(4), mask)
+        self.call(name, ir.VoidType(), value, target, INT32(4), self.first_lanes(lanes))
+
+    def first_lanes(self, lanes: ir.Value) -> ir.Value:
+        limit = self.broadcast(self.builder.trunc(lanes, INT32))
+        return self.builder.icmp_signed("<", _LANE_INDICES(list(range(LANES))), limit)
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
         empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
@@ -93,11 +105,7 @@ def transpose_block(
         memory = data_pointer(context, builder, signature.args[0], arguments[0])
         source, stride, rows, out, out_stride = arguments[1:]
         vectors, half = Vectors(builder), LANES // 2
-        block = []
-        for row in range(LANES):
-            block.append(vectors.load(vectors.advance(memory, source)))
-            has_next = builder.icmp_signed("<", INT64(row + 1), rows)
-            source = builder.select(has_next, builder.add(source, stride), source)
+        block = [vectors.load(row) for row in vectors.rows(memory, source, stride, LANES, rows)]
         # Interleaving rows i and i + half rotates the bits of (row, lane) by one place.
         low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
         high = [lane + half for lane in low]
@@ -120,10 +128,10 @@ def flush_denormals(_: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         slot = cgutils.alloca_once_value(builder, INT32(0))
-        if _IS_X86:
-            Vectors(builder).call("llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+        _mxcsr(builder, "stmxcsr", slot)
         mode = builder.load(slot)
-        _set_mode(builder, builder.or_(mode, INT32(_FLUSH_DENORMALS)))
+        builder.store(builder.or_(mode, INT32(_FLUSH_DENORMALS)), slot)
+        _mxcsr(builder, "ldmxcsr", slot)
         return mode
 
     return types.int32(), emit
@@ -132,12 +140,13 @@ def flush_denormals(_: Any) -> Any:
 @intrinsic
 def restore_denormals(_: Any, mode: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        _set_mode(builder, arguments[0])
+        _mxcsr(builder, "ldmxcsr", cgutils.alloca_once_value(builder, arguments[0]))
 
     return types.void(types.int32), emit
 
 
-def _set_mode(builder: ir.IRBuilder, mode: ir.Value) -> None:
+def _mxcsr(builder: ir.IRBuilder, operation: str, slot: ir.Value) -> None:
+    """Store or load x86's floating-point mode. Arm handles denormals at full speed."""
     if _IS_X86:
-        slot = cgutils.alloca_once_value(builder, mode)
-        Vectors(builder).call("llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        pointer = builder.bitcast(slot, cgutils.voidptr_t)
+        Vectors(builder).call(f"llvm.x86.sse.{operation}", ir.VoidType(), pointer)
