@@ -53,7 +53,7 @@ def agree(data: DataSettings, ask: Ask) -> Preprocessing:
             mean, variance = moments.mean, moments.variance
         scaling = (Scaling.for_features if len(shape) == 1 else Scaling.for_images)(mean, variance)
     task = Task("classification", shape, (len(classes),))
-    agreed = Preprocessing(task, classes, scaling, schema, reading)
+    agreed = Preprocessing(task, classes, scaling, schema, reading, first["pixel_max"])
     return _whitened(agreed, infos, min_count, ask) if data.scaling == "whiten" else agreed
 
 

@@ -1,5 +1,6 @@
 """What a column's cells mean: numbers in any usual spelling, text, or nothing."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +25,7 @@ _NUMBER = {
     r"([eE][-+]?\d+)?$"
     for mark, other in _OTHER_MARK.items()
 }
-_WITH_UNIT = r"^[<>≤≥~]?\s*[-+]?[\d.,]+\s*[^\d\s]{0,6}$"
+_WITH_UNIT = r"^([<>≤≥~]\s*[-+]?[\d.,]+|[-+]?[\d.,]+\s*[^\d\s.,][^\d\s]{0,5}[23]?)$"
 _MANY_VALUES = 20  # more than a scale such as "1st", "2nd", "3rd" would have
 _SAMPLE_ROWS = 1000
 _AS_TEXT = "name the column in data.categorical or data.drop."
@@ -47,16 +48,19 @@ class Cells:
         codes = encoded.indices.fill_null(-1).to_numpy().astype(np.int32)
         return Coded(codes, tuple(encoded.dictionary.to_pylist())).map(spell)
 
-    def labels(self, position: int, missing: Sequence[Label]) -> Coded:
+    def labels(
+        self, position: int, missing: Sequence[Label], spell: Callable[[Label], Label] | None = None
+    ) -> Coded:
         absent = MISSING | {as_name(value).lower() for value in missing}
-        return self.values(
-            position, lambda v: None if as_name(v).lower() in absent else as_label(v)
-        )
+
+        def read(cell: Any) -> Label | None:
+            label = as_label(cell)
+            return None if str(label).lower() in absent else spell(label) if spell else label
+
+        return self.values(position, read)
 
     def categories(self, position: int, missing: Sequence[Label]) -> Coded:
-        # Case is noise in "Male" and "male", but in short codes such as "Aa" it has a meaning.
-        names = self.labels(position, missing)
-        return names.map(lambda value: n.casefold() if len(n := str(value)) > 2 else n)
+        return self.labels(position, missing, _as_category)
 
     def column(self, position: int, missing: Sequence[Label], numeric: bool = False) -> Column:
         """Numbers if at least half of the cells are, or `numeric` demands it. Else categories."""
@@ -97,7 +101,7 @@ class Cells:
             return self._error(position, int(np.append(marked, False)[codes].argmax()), fault)
 
         if not demanded and counts[is_number].sum() < max(counts[is_word].sum(), 1):
-            units = _matches(words, _WITH_UNIT)
+            units = is_number | _matches(words, _WITH_UNIT)
             if len(words) > _MANY_VALUES and units.mean() > 0.9:
                 raise fail(is_word, f"is a number with a unit. Remove the units, or {_AS_TEXT}")
             return None
@@ -122,7 +126,7 @@ class Cells:
         if any(proofs.values()):
             return max(proofs, key=proofs.__getitem__)
         commas, points = (fits["."] & _matches(bare, f"[{mark}]") for mark in ",.")
-        if not commas.any() and (not points.any() or self.sheet.separator is None):
+        if not commas.any() and not points.any():
             return "."
         if len(proven := set().union(*self._proven_marks)) == 1:
             return proven.pop()
@@ -165,6 +169,12 @@ class Cells:
         cell = self.sheet.cells[position][row].as_py()
         name = self.sheet.layout[position]
         return InputError(f"{self.sheet.place(row)}: {cell!r} in column {name!r} {fault}")
+
+
+def _as_category(value: Label) -> str:
+    text = unicodedata.normalize("NFKC", str(value))
+    # Case is noise in "Male" and "male", but in short codes such as "Aa" it has a meaning.
+    return text.casefold() if len(text) > 2 else text
 
 
 def _is_numeric(cells: pa.Array) -> bool:

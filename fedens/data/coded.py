@@ -1,6 +1,7 @@
 """Columns of few distinct values: labels, client names and categories."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,7 +22,8 @@ def as_label(value: Any) -> Label:
         return value
     if isinstance(value, float):
         return int(value) if value.is_integer() else value
-    text = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = unicodedata.normalize("NFC", text).strip().strip("\0\u200b\ufeff")
     if _WHOLE.fullmatch(text):
         return int(text.partition(".")[0])
     return float(text) if _FRACTION.fullmatch(text) else text

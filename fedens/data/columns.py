@@ -1,5 +1,6 @@
 """A table's input columns after reading: numbers or text, not yet encoded."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ PLACEHOLDERS = frozenset({"-", "--", "–", "—", ".", "none", "unknown", "miss
 
 def key_of(name: str) -> str:
     """What a column is matched by: its name without regard to case, spaces and underscores."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
 
 
 def find_column(key: ColumnKey, names: Sequence[str], setting: str, where: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -129,6 +130,8 @@ def load_site(data: DataSettings, path: Path | str, name: str, seed: int) -> Raw
                 f"{path} has a test set of its own, but a site holds out data.test_fraction of "
                 "its rows. Give the site its rows as one set."
             )
+        if source.unlabelled:
+            logging.getLogger(__name__).warning(" ".join(source.notes))
         records, central_test = source.records, False
     rows = len(records)
     return RawShard([name], records, np.arange(rows), np.array([rows]), data, seed, central_test)

@@ -39,6 +39,7 @@ class Preprocessing:
     scaling: Scaling
     schema: Schema | None  # for a table
     reading: DataSettings  # the settings under which further files are read
+    pixel_max: float = 1.0  # of the training pictures, if they were whole numbers
 
     def to_message(self) -> Message:
         info = {
@@ -46,6 +47,7 @@ class Preprocessing:
             "classes": self.classes,
             "schema": self.schema and self.schema.to_json(),
             "reading": self.reading.model_dump(mode="json", exclude_defaults=True),
+            "pixel_max": self.pixel_max,
         }
         return Message(self.scaling.arrays(), info)
 
@@ -58,6 +60,7 @@ class Preprocessing:
             Scaling(**message.arrays),
             info["schema"] and Schema.from_json(info["schema"]),
             DataSettings(**info["reading"]),
+            info["pixel_max"],
         )
 
     def scaler(self) -> nn.Module:
@@ -72,6 +75,8 @@ class Preprocessing:
         from fedens.data.unlabelled import read_inputs
 
         x = read_inputs(source, self.task.shape, self.schema, self.reading)
+        if len(self.task.shape) == 3 and not isinstance(x, Table):
+            self._check_pixels(x)
         rows = np.arange(len(x))
         if scaled:
             return self.inputs(x, rows)
@@ -109,6 +114,20 @@ class Preprocessing:
         if isinstance(y, Coded):
             return torch.from_numpy(y[rows].positions_in(self.classes).astype(np.int64))
         return torch.from_numpy(y[rows])
+
+    def _check_pixels(self, x: NDArray[Any]) -> None:
+        """Pictures on another scale than in training would give wrong answers and no error."""
+        largest, whole = float(x.max()), x.dtype == np.uint8
+        if self.pixel_max == 1:
+            differs = whole and largest > 1
+        else:
+            differs = largest > self.pixel_max if whole else 0 < largest <= 1
+        if differs:
+            trained = "floats" if self.pixel_max == 1 else f"pixels from 0 to {self.pixel_max:g}"
+            raise InputError(
+                f"The model was trained on {trained}, but these pixels are {x.dtype} up to "
+                f"{largest:g}. Give an array on the scale of the training data."
+            )
 
     def _unscaled(self, x: NDArray[Any] | Table, rows: Indices) -> Tensor:
         if isinstance(x, Table):

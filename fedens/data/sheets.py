@@ -31,6 +31,7 @@ Line = tuple[int, list[str]]  # its number in the file, and its cells
 
 # A comma comes last because it also occurs in numbers, as in "1,5;2,5".
 _SEPARATORS = "\t;|,"
+_BLANK = " \t\n\u00a0-–—"  # a row of dashes is a rule, or the units of a table that has none
 _SAMPLE_LINES = 200
 _CHUNK_CELLS = 2**17
 
@@ -196,7 +197,7 @@ def _from_lines(
     data: DataSettings,
     expected: Collection[str],
 ) -> Sheet:
-    lines = (line for line in lines if any(map(str.strip, line[1])))
+    lines = (line for line in lines if "".join(line[1]).strip(_BLANK))
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
     if not sample:
         raise InputError(f"{where} is empty. Check that it is the right file.")

@@ -34,6 +34,8 @@ def summarise(source: Source, everyone: RawShard, partition: PartitionSettings) 
     if central:
         notes.append(f"The source's own test set of {counted(central, 'row')} stays central.")
     label_counts = _label_counts(everyone, agreed.classes)
+    if lone := [c for c, n in zip(agreed.classes, label_counts.sum(0), strict=True) if n == 1]:
+        notes.append(f"Labels with only one row, perhaps misspelt: {listed(lone)}.")
     notes += _lacking("no rows of the classes", everyone.names, agreed.classes, label_counts == 0)
     if agreed.schema is not None:
         notes += _lacking_columns(everyone, agreed.schema)
@@ -84,7 +86,5 @@ def _lacking(what: str, clients: list[str], items: list[Any], lacks: np.ndarray)
         for k in affected[:_CLIENTS_NAMED]
     ]
     if len(affected) > _CLIENTS_NAMED:
-        notes.append(
-            f"The like holds for {counted(len(affected) - _CLIENTS_NAMED, 'more client')}."
-        )
+        notes.append(f"{len(affected):,} clients in all lack some; the first are named above.")
     return notes

@@ -105,9 +105,9 @@ def _numbers_rows(column: Column, unnamed: bool) -> bool:
     if isinstance(column, Coded) or not (column == np.round(column)).all():
         return False
     steps = np.diff(np.sort(column))
-    if unnamed:  # the index that pandas and R write, perhaps of a selection of rows
-        return bool((steps > 0).all())
-    return len(column) >= _LEAST_COUNTER_ROWS and bool((steps == 1).all())
+    # An unnamed first column is the index that pandas and R write, perhaps of a few chosen rows.
+    consecutive = len(column) >= _LEAST_COUNTER_ROWS and (steps == 1).mean() > 0.9
+    return bool((steps > 0).all() and (unnamed or consecutive))
 
 
 def _refuse_footer(sheet: Sheet) -> None:
