@@ -106,7 +106,7 @@ def test_pieces_encoders_and_augmentation(timed, dim, augment):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("hidden", [[], [33], [70, 9]])
+@pytest.mark.parametrize("hidden", [[], [33], [70, 9], [256, 250]])
 def test_mlp(activation, hidden):
     assert_matches_loop(MLP([7, *hidden, 3], activation))
 

@@ -12,7 +12,7 @@ from fedens.data.rows import Indices
 from fedens.models.layout import Layout
 from fedens.training.kernels import instructions as codes
 from fedens.training.kernels.instructions import Instruction
-from fedens.training.kernels.vectors import padded
+from fedens.training.kernels.vectors import CACHE_LINE, padded
 
 MOST_ROWS = 128  # in a chunk
 ACTIVATIONS = {"relu": codes.RELU, "tanh": codes.TANH, "sigmoid": codes.SIGMOID}
@@ -27,7 +27,7 @@ class Matrix:
     columns: int
     stride: int
     step: int = 1
-    spare: bool = False  # each row may be written up to its stride, so no store needs a mask
+    spare: bool = False  # rows may be written in whole vectors, so no store needs a mask
 
     @property
     def t(self) -> "Matrix":
@@ -114,7 +114,10 @@ class Assembler:
 
     def matrix(self, rows: int, columns: int) -> Matrix:
         """New scratch, each row aligned to a vector."""
-        matrix = Matrix(self.end, rows, columns, padded(columns), spare=True)
+        stride = padded(columns)
+        if stride % 256 == 0:
+            stride += CACHE_LINE  # or a column would crowd into a few of the cache's sets
+        matrix = Matrix(self.end, rows, columns, stride, spare=True)
         self.end += rows * matrix.stride
         return matrix
 
@@ -128,7 +131,7 @@ class Assembler:
             Instruction(
                 codes.PRODUCT,
                 m=out.rows,
-                n=out.stride if out.spare else out.columns,
+                n=padded(out.columns) if out.spare else out.columns,
                 out=out.start,
                 out_stride=out.stride,
                 k=left.columns,

@@ -96,11 +96,10 @@ def _load_chunk(machine: Machine, x: Floats, chunk: Indices) -> None:
 
 @inlined
 def _store_logits(machine: Machine, chunk: Indices, logits: Floats) -> None:
-    classes = logits.shape[1]
-    start = machine.logits_fixed + len(chunk) * machine.logits_per_row
-    stride = -(-classes // LANES) * LANES
+    fixed, per_row, stride = machine.logits
+    start = fixed + len(chunk) * per_row
     for row in range(len(chunk)):
-        copy(logits[chunk[row]], machine.memory[start + row * stride :], classes)
+        copy(logits[chunk[row]], machine.memory[start + row * stride :], logits.shape[1])
 
 
 @inner

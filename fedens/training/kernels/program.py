@@ -15,7 +15,7 @@ from fedens.training.kernels.instructions import RECORD
 from fedens.training.kernels.muon import write_polar_factors
 from fedens.training.kernels.networks import write_mlp, write_neural_ode
 from fedens.training.kernels.pointwise import Floats
-from fedens.training.kernels.vectors import LANES, padded
+from fedens.training.kernels.vectors import CACHE_LINE, LANES, padded
 
 CACHE_FLOATS = 1 << 18  # scratch that stays in a core's own cache
 MOST_FLOATS = 1 << 24  # of scratch, unless a single row needs more
@@ -39,8 +39,7 @@ class Machine(NamedTuple):
     weights: Floats  # the start of `memory`
     gradient: Floats
     inputs: Floats  # (chunk_rows, features), with padded rows
-    logits_fixed: int
-    logits_per_row: int
+    logits: tuple[int, int, int]  # their address, fixed and per row, and their stride
 
 
 class _Listing(NamedTuple):
@@ -57,7 +56,7 @@ class Program:
     def __init__(
         self, model: nn.Module, features: int, solver_steps: int, *, training: bool, muon: bool
     ) -> None:
-        self._size, self._features = Layout.of_parameters(model).size, features
+        self._size = Layout.of_parameters(model).size
         listings = []
         for rows in (1, 2):
             code = Assembler(model, rows, training)
@@ -72,7 +71,8 @@ class Program:
             listings.append(_Listing(code.take_fields(), logits.start, code.end))
         self._per_row = _Listing(*(two - one for one, two in zip(*listings, strict=True)))
         self._fixed = _Listing(*(2 * one - two for one, two in zip(*listings, strict=True)))
-        self._constants, self._inputs = np.array(code.constants[::-1], np.float32), x.start
+        self._constants = np.array(code.constants[::-1], np.float32)
+        self._inputs, self._logits_stride = x, logits.stride
 
         row_floats = self._per_row.end
         rows = min(max(CACHE_FLOATS // row_floats, FEWEST_ROWS), MOST_ROWS)
@@ -86,7 +86,7 @@ class Program:
         size, origin = self._size, self._origin
         scratch[origin - len(self._constants) : origin] = self._constants
         memory, fields = scratch[origin:], np.empty_like(self._fixed.fields)
-        inputs = memory[self._inputs :][: self._chunk_rows * padded(self._features)]
+        inputs = memory[self._inputs.start :][: self._chunk_rows * self._inputs.stride]
         return Machine(
             fixed=self._fixed.fields,
             per_row=self._per_row.fields,
@@ -99,12 +99,11 @@ class Program:
             weights=memory[:size],
             gradient=memory[padded(size) :][:size],
             inputs=inputs.reshape(self._chunk_rows, -1),
-            logits_fixed=self._fixed.logits,
-            logits_per_row=self._per_row.logits,
+            logits=(self._fixed.logits, self._per_row.logits, self._logits_stride),
         )
 
 
 def aligned_zeros(count: int) -> Floats:
     """Floats that start on a cache line."""
-    floats = np.zeros(count + 16, np.float32)
-    return floats[-floats.ctypes.data % 64 // 4 :][:count]
+    floats = np.zeros(count + CACHE_LINE, np.float32)
+    return floats[-floats.ctypes.data // floats.itemsize % CACHE_LINE :][:count]

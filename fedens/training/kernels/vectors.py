@@ -16,6 +16,7 @@ _IS_X86 = get_process_triple().startswith("x86_64")
 
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 16 if _IS_X86 and LANES < 16 else 32
+CACHE_LINE = 16  # floats
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)
