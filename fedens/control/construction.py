@@ -39,10 +39,10 @@ def interpolate(
     """A float64 model that carries each of N points to its target, with 2⌈N/width⌉ − 1 switches.
 
     One shear along level sets of u·x makes each move but for its u part, and one along level
-    sets of v·x makes the rest. `directions` is that orthonormal pair (u, v); by default it is
-    the one of 32 random pairs that best separates the points. The count of switches is from
-    Álvarez-López, Hadj Slimane and Zuazua, "Interplay between depth and width for interpolation
-    in neural ODEs".
+    sets of v·x makes the rest. `directions` is that orthonormal pair (u, v). By default two
+    coordinate axes serve, or else the one of 32 random pairs that best separates the points.
+    The count of switches is from Álvarez-López, Hadj Slimane and Zuazua, "Interplay between
+    depth and width for interpolation in neural ODEs".
     """
     checks.counts(width=width)
     checks.positive(horizon=horizon)
@@ -51,17 +51,23 @@ def interpolate(
     for name, rows in (("points", x), ("targets", y)):
         if len(np.unique(rows, axis=0)) < len(rows):
             raise InputError(f"Two {name} coincide, and a flow is one-to-one. Make them distinct.")
-    u, v = _separating_pair(x, y, _pairs(directions, x.shape[1], seed))
-    along = np.outer((y - x) @ u, u)
-    first, second = _shear(u, x @ u, y - x - along, width), _shear(v, y @ v, along, width)
-    model = _model([first, second], horizon, np.eye(len(u)), np.zeros(len(u)))
-    miss = np.abs(replay(model, x) - y).max()
-    if not miss <= MISS * max(np.abs(x).max(), np.abs(y).max()):
-        raise InputError(
-            f"Rounding makes the construction miss by {miss:.2g}: {len(x)} points lie too close "
-            "together along every direction tried. Use fewer points, or another seed."
-        )
-    return model
+    allowed, least_miss = MISS * max(np.abs(x).max(), np.abs(y).max()), math.inf
+    for pairs in _candidate_pairs(directions, x.shape[1], seed):
+        levels = np.sort([pairs[:, 0] @ x.T, pairs[:, 1] @ y.T])
+        gaps = np.diff(levels).min(axis=(0, 2), initial=np.inf)
+        if gaps.max() == 0:
+            continue
+        u, v = pairs[gaps.argmax()]
+        along = np.outer((y - x) @ u, u)
+        shears = [_shear(u, x @ u, y - x - along, width), _shear(v, y @ v, along, width)]
+        model = _model(shears, horizon, np.eye(len(u)), np.zeros(len(u)))
+        least_miss = min(least_miss, np.abs(replay(model, x) - y).max())
+        if least_miss <= allowed:
+            return model
+    raise InputError(
+        f"The construction misses by {least_miss:.2g}: the {len(x)} points or their targets lie "
+        "too close along every direction tried. Use fewer points, or other directions."
+    )
 
 
 def classify(points: Data, labels: Data, horizon: float = 1.0, seed: int = 0) -> NeuralODE:
@@ -118,23 +124,18 @@ def _points(points: Data) -> Array:
     return x
 
 
-def _pairs(directions: Data, dim: int, seed: int) -> Array:
-    """Orthonormal candidates for (u, v): (candidates, 2, dim)."""
+def _candidate_pairs(directions: Data, dim: int, seed: int) -> list[Array]:
+    """Sets of orthonormal (u, v), each (candidates, 2, dim), in order of preference."""
     if directions is None:
+        # Along an axis, a shear keeps a·x to the last bit. Along any other direction rounding
+        # shifts it, and the steep slopes magnify that.
+        first = np.eye(min(dim, CANDIDATES), dim)
         draws = keyed_generator(seed, "shear directions").normal(size=(CANDIDATES, dim, 2))
-        return np.linalg.qr(draws).Q.mT
+        return [np.stack([first, np.roll(first, 1, axis=1)], axis=1), np.linalg.qr(draws).Q.mT]
     pair = checks.finite("directions", directions, 2, dim)
     if np.abs(pair @ pair.T - np.eye(2)).max() > 1e-12:
         raise InputError("directions is not orthonormal. Give two perpendicular unit rows.")
-    return pair[None]
-
-
-def _separating_pair(x: Array, y: Array, pairs: Array) -> Array:
-    levels = np.sort([pairs[:, 0] @ x.T, pairs[:, 1] @ y.T])
-    gaps = np.diff(levels).min(axis=(0, 2), initial=np.inf)
-    if gaps.max() == 0:
-        raise InputError("Two points share u·x, or two targets v·y. Choose other directions.")
-    return pairs[gaps.argmax()]
+    return [pair[None]]
 
 
 def _shear(a: Array, levels: Array, moves: Array, width: int) -> Neurons:

@@ -40,9 +40,9 @@ def minimise(
     objective: Callable[[Model, Tensor], Tensor],
     n_rows: int,
     training: Training,
-    project: Callable[[Model], object] | None = None,
+    after_step: Callable[[Model], object] | None = None,
 ) -> Fit[Model]:
-    """Train a copy of `model` on `objective(model, row indices)`, projecting after each step."""
+    """Train a copy of `model` on `objective(model, row indices)`. `after_step` may change it."""
     model = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     losses = np.zeros(training.epochs)
@@ -60,8 +60,8 @@ def minimise(
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            if project:
+            if after_step:
                 with torch.no_grad():
-                    project(model)
+                    after_step(model)
             losses[epoch] += loss.item() * len(rows) / n_rows
     return Fit(model, losses)

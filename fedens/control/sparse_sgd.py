@@ -29,8 +29,7 @@ def train(
     start = nn.ParameterDict({"weights": x.new_zeros(width), "neurons": neurons})
 
     def objective(model: nn.ParameterDict, rows: Tensor) -> Tensor:
-        # Adam moves every weight by about lr, so unscaled, a step would grow with the width.
-        weights = model["weights"] / width
+        weights = model["weights"]
         outputs = (lifted[rows] @ model["neurons"].T).relu() @ weights
         return weights.abs().sum() + fidelity * (outputs - y[rows]).abs().mean()
 
@@ -38,5 +37,5 @@ def train(
         model["neurons"].clamp_(-radius, radius)
 
     model = minimise(start, objective, len(x), training, project).model
-    weights, neurons = model["weights"].detach() / width, model["neurons"].detach()
+    weights, neurons = model["weights"].detach(), model["neurons"].detach()
     return ShallowNetwork(weights.numpy(), neurons.numpy())

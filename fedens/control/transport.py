@@ -4,6 +4,7 @@ From Ruiz-Balet and Zuazua, "Control of neural transport for normalizing flows".
 ReLU neuron is solved exactly. Any other uses the flow's solver, and is only as accurate as that.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from fedens.control.checks import Array, Data, Indices
 from fedens.control.construction import interpolate
 from fedens.control.fitting import DEFAULT_TRAINING, Fit, Training, minimise
 from fedens.control.flows import intervals, like, perceptrons, solve, states
-from fedens.errors import InputError
+from fedens.errors import DivergedError, InputError
 from fedens.models.classifier import NeuralODE
 from fedens.models.fields import Perceptron
 from fedens.models.flow import Flow
@@ -25,6 +26,8 @@ from fedens.randomness import keyed_generator
 
 # The half-width, in the data's units, over which a ReLU's edge is smoothed for gradients.
 EDGE = 0.05
+# A fit keeps the mean error of its log-density below this, checked on some of the points.
+SOLVER_ERROR, PROBES, PROBE_EVERY, MAX_STEPS_A_LAYER = 0.01, 256, 20, 1024
 
 
 class Carried(NamedTuple):
@@ -77,11 +80,25 @@ def sample(flow: Flow, n: int, seed: int = 0) -> Array:
 
 
 def fit_density(flow: Flow, points: Data, training: Training = DEFAULT_TRAINING) -> Fit[Flow]:
-    """Minimise the mean of −`log_density` over `points`. Standardise them first."""
+    """Minimise the mean of −`log_density` over `points`. Standardise them first.
+
+    Left alone, training learns to exploit the solver's error, and ends with a "density" whose
+    mass is well above 1. So the flow's steps are doubled whenever that error starts to show.
+    """
     x = states(flow, "points", points)
-    return minimise(
-        flow, lambda model, rows: -_log_density(model, x[rows]).mean(), len(x), training
-    )
+    probes = x[keyed_generator(training.seed, "solver probes").permutation(len(x))[:PROBES]]
+    updates = itertools.count(1)
+
+    def objective(model: Flow, rows: Tensor) -> Tensor:
+        return -_log_density(model, x[rows]).mean()
+
+    def supervise(model: Flow) -> None:
+        if next(updates) % PROBE_EVERY == 0:
+            _refine(model, probes)
+
+    fit = minimise(flow, objective, len(x), training, supervise)
+    _refine(fit.model, probes)
+    return fit
 
 
 class AtomTransport(NamedTuple):
@@ -119,6 +136,22 @@ def move_atoms(
 
 def _carried(x: Tensor, log_det: Tensor) -> Carried:
     return Carried(x.double().cpu().numpy(), log_det.double().cpu().numpy())
+
+
+@torch.no_grad()
+def _refine(flow: Flow, x: Tensor) -> None:
+    """Double the flow's steps until doubling them again would hardly change the density."""
+    coarse = _log_density(flow, x)
+    while flow.steps_taken <= MAX_STEPS_A_LAYER * len(flow.pieces):
+        finer = Flow(flow.pieces, flow.horizon, flow.solver, 2 * flow.steps_taken)
+        fine = _log_density(finer, x)
+        if (fine - coarse).abs().mean() <= SOLVER_ERROR:
+            return
+        flow.steps, coarse = finer.steps, fine
+    raise DivergedError(
+        f"The field is too steep to integrate in {MAX_STEPS_A_LAYER} steps a layer. "
+        "Standardise the points, lower lr, or use the rk4 solver."
+    )
 
 
 def _log_density(flow: Flow, x: Tensor) -> Tensor:

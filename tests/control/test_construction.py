@@ -29,6 +29,16 @@ def test_any_solver_replays_an_interpolation(n, dim, width, count, solver):
     assert (Flow(model.flow.pieces, 3, solver, steps=40)(x) - y).abs().max() < 1e-6
 
 
+def test_hundreds_of_points_survive_rounding():
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 3))
+    assert replay(interpolate(x, y, width=3), x) == pytest.approx(y, abs=1e-6)
+
+
+def test_points_that_share_coordinates_are_sheared_obliquely():
+    targets = np.roll(SQUARE, 1, axis=0)
+    assert replay(interpolate(SQUARE, targets), SQUARE) == pytest.approx(targets, abs=1e-9)
+
+
 def test_the_worked_classification():
     model = classify(SQUARE, ["a", "a", "b", "b"])
     assert switches(model) == 2
@@ -60,7 +70,7 @@ def test_repeated_rows_of_one_class_count_once():
         (lambda: interpolate(SQUARE[:2], [(0, 0), (0, 0)]), "Two targets coincide"),
         (lambda: interpolate(SQUARE, SQUARE, directions=np.eye(2)), "other directions"),
         (lambda: interpolate(SQUARE, SQUARE, directions=np.ones((2, 2))), "orthonormal"),
-        (lambda: interpolate(*np.random.default_rng(0).normal(size=(2, 1000, 2)), 50), "miss"),
+        (lambda: interpolate(*np.random.default_rng(0).normal(size=(2, 5000, 2)), 500), "miss"),
         (lambda: classify([[0], [1]], [0, 1]), "on a line"),
         (lambda: classify(SQUARE, [0, 1, 2, 2]), "exactly two"),
         (lambda: classify(SQUARE, [0, 1]), "one label a point"),

@@ -55,7 +55,7 @@ def test_sparsifying_keeps_the_outputs_and_never_raises_the_norm(seed, decimals)
 
 def test_descent_stays_in_the_box_and_nears_the_simplex_optimum():
     network = sparse_sgd.train(
-        X, Y, 30, fidelity=10, training=Training(epochs=600, lr=0.3, decay=0.6)
+        X, Y, 30, fidelity=10, training=Training(epochs=600, lr=0.05, decay=0.6)
     )
     assert np.abs(network.neurons).max() <= 1
     thin = sparse.sparsify(network, X)

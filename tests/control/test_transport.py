@@ -56,7 +56,12 @@ def test_log_det_is_that_of_the_flows_jacobian(width, activation, timed, toleran
 
 
 @pytest.mark.parametrize(
-    "options", [{"width": 1, "layers": 8}, {"width": 8, "activation": "tanh", "steps": 4}]
+    "options",
+    [
+        {"width": 1, "layers": 8},
+        {"width": 8, "activation": "tanh", "steps": 1},
+        {"width": 4, "steps": 1},
+    ],
 )
 def test_a_fitted_density_has_mass_one_and_matches_its_samples(options):
     rng = np.random.default_rng(0)
