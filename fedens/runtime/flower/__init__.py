@@ -1,0 +1,20 @@
+"""fedens on Flower. Importing this package switches off Flower's calls home."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+if TYPE_CHECKING:
+    from fedens.federation.driver import Session
+
+# Flower reads the switch once, at import. A user who has set it keeps that choice.
+with mock.patch.dict(os.environ, {"FLWR_TELEMETRY_ENABLED": "0"} | dict(os.environ)):
+    importlib.import_module("flwr")
+
+
+def launch(session: "Session") -> dict[str, Any]:
+    # A deployed node imports this package for every message, and has no use for Ray.
+    from fedens.runtime.flower import simulation
+
+    return simulation.launch(session)
