@@ -136,7 +136,7 @@ def isolated_network():
     """A `Network`, for a fixture of any scope. Skips the test where none can be made."""
     if missing := [tool for tool in ("ip", "unshare", "nsenter") if not shutil.which(tool)]:
         pytest.skip(f"network namespaces need {', '.join(missing)} (iproute2, util-linux)")
-    trial = "ip link add bridge0 type bridge && ip link add a type veth peer name b"
+    trial = "ip link add bridge0 type bridge && ip link add near type veth peer name far"
     tried = subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True, text=True)
     if tried.returncode:
         pytest.skip(f"network namespaces are not permitted here: {tried.stderr.strip()}")
