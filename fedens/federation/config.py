@@ -43,9 +43,10 @@ def read_tables(path: Path) -> Tables:
 def anchor(tables: Tables, base: Path) -> Tables:
     """`tables` with the paths of data and of the user's code made absolute."""
     tables = with_code_paths(tables, lambda file: base / file.expanduser())
-    if isinstance(tables.get("data"), dict) and "source" in tables["data"]:
-        data = validate(DataSettings, {"source": tables["data"]["source"]}, "data").absolute(base)
-        tables["data"] = tables["data"] | {"source": data.source}
+    if isinstance(data := tables.get("data"), dict):
+        paths = {key: data[key] for key in ("source", "folder") if key in data}
+        anchored = validate(DataSettings, paths, "data").absolute(base)
+        tables["data"] = data | anchored.model_dump(include=set(paths))
     return tables
 
 

@@ -79,14 +79,13 @@ def _is_object(key: str, value: Any) -> bool:
     if value is None or isinstance(value, str):
         return False
     if key == "data" and isinstance(value, dict):
-        # Arrays by name or by client, unless the values are such as TOML holds.
-        return not (
-            value.keys() & DataSettings.model_fields.keys() or all(map(_is_plain, value.values()))
-        )
+        return "x" in value or not _are_data_settings(value)
     if key == "strategy" and not isinstance(value, dict | Strategy):
         raise InputError("strategy must be a name, a dict of settings or a fedens.Strategy.")
     return not isinstance(value, dict)
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str | int | float)
+def _are_data_settings(table: dict[str, Any]) -> bool:
+    """As against rows by client. A table of single values counts even with every key misspelt."""
+    known = table.keys() & DataSettings.model_fields.keys()
+    return bool(known) or all(isinstance(value, str | int | float) for value in table.values())
