@@ -1,7 +1,6 @@
 """Sources that are arrays already: in memory, or in an .npz file."""
 
 import math
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedens.data.coded import Coded, as_label, as_name
+from fedens.data.files import reading, unpacked_size
 from fedens.data.limits import require_memory
 from fedens.data.records import Records, Source
 from fedens.data.wording import listed
@@ -112,16 +112,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> Source:
 
 
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        require_memory(size, f"The arrays of {path.name}", "Use fewer rows.")
+    with reading(path, "Write it with numpy.savez, from numbers or strings, not Python objects."):
+        require_memory(unpacked_size(path), f"The arrays of {path.name}", "Use fewer rows.")
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
-    except InputError:
-        raise
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{path} cannot be read as an .npz file: {error}. Write it with numpy.savez, from "
-            "arrays of numbers or strings rather than Python objects."
-        ) from None

@@ -5,7 +5,6 @@ import gzip
 import importlib.util
 import tarfile
 import tempfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from fedens.data.arrays import as_records
 from fedens.data.coded import Coded, as_label
 from fedens.data.download import cache_folder, download
+from fedens.data.files import reading
 from fedens.data.records import Records, Source
 from fedens.errors import InputError
 
@@ -107,20 +107,18 @@ def _read_idx(folder: Path, stem: str) -> NDArray[np.uint8]:
     path = min(folder.glob(f"{stem}?idx?-ubyte*"), default=None)
     if path is None:
         raise InputError(f"{folder} has no file {stem}-idx*-ubyte. An IDX folder needs all four.")
-    try:
+    with reading(path):
         content = path.read_bytes()
         content = gzip.decompress(content) if path.suffix == ".gz" else content
         if content[:3] != b"\0\0\x08":
             raise ValueError("it does not begin as an IDX file of bytes does")
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
-        raise _damaged(path, error) from None
 
 
 def _read_cifar(path: Path, label_bytes: int) -> Source:
     """CIFAR's binary version: each record is its labels, the finest last, then 3×32×32 bytes."""
-    try:
+    with reading(path):
         with tarfile.open(path) as archive:
             files = {
                 Path(member.name).name: np.frombuffer(file.read(), np.uint8)
@@ -133,8 +131,6 @@ def _read_cifar(path: Path, label_bytes: int) -> Source:
             ).reshape(-1, label_bytes + 3 * 32 * 32)
             for is_test in (False, True)
         )
-    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
-        raise _damaged(path, error) from None
     records = [
         as_records(rows[:, label_bytes:].reshape(-1, 3, 32, 32), rows[:, label_bytes - 1])
         for rows in (train, test)
@@ -154,29 +150,23 @@ def _read_femnist(folder: Path) -> Source:
 
 
 def _unpack(path: Path, targets: list[Path]) -> None:
-    try:
-        with tarfile.open(path) as archive, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            archive.extractall(scratch, filter="data")
-            for target in targets:
-                (Path(scratch) / target.name).replace(target)
-    except (OSError, EOFError, tarfile.TarError) as error:
-        raise _damaged(path, error) from None
+    with (
+        reading(path),
+        tarfile.open(path) as archive,
+        tempfile.TemporaryDirectory(dir=path.parent) as scratch,
+    ):
+        archive.extractall(scratch, filter="data")
+        for target in targets:
+            (Path(scratch) / target.name).replace(target)
 
 
 def _read_writers(path: Path) -> Source:
     import h5py
 
-    try:
-        with h5py.File(path) as file:
-            # The pixels are 8-bit values stored as floats, at four times the memory.
-            writers = {
-                name: Source(as_records(np.rint(255 * g["pixels"][()]).astype("u1"), g["label"]))
-                for name, g in file["examples"].items()
-            }
-    except (OSError, KeyError) as error:
-        raise _damaged(path, error) from None
+    with reading(path), h5py.File(path) as file:
+        # The pixels are 8-bit values stored as floats, at four times the memory.
+        writers = {
+            name: Source(as_records(np.rint(255 * g["pixels"][()]).astype("u1"), g["label"]))
+            for name, g in file["examples"].items()
+        }
     return Source.join(writers)
-
-
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is damaged: {error}. Delete it and fetch it again.")

@@ -64,6 +64,8 @@ class Cells:
 
     def column(self, position: int, missing: Sequence[Label], numeric: bool = False) -> Column:
         """Numbers if at least half of the cells are, or `numeric` demands it. Else categories."""
+        if pa.types.is_dictionary(self.sheet.cells[position].type) and not numeric:
+            return self.categories(position, missing)
         cells = self._plain(position)
         if _is_numeric(cells):
             numbers = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

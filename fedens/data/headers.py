@@ -5,8 +5,10 @@ import re
 from collections.abc import Collection
 
 from fedens.data.columns import MISSING, PLACEHOLDERS, key_of
+from fedens.data.wording import listed
 from fedens.errors import InputError
 
+_LONGEST_CHANCE_COUNT = 5
 _NUMBER = re.compile(r"[-+−($€£¥\s]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[)%$€£¥\s]*")
 
 
@@ -16,7 +18,7 @@ def find_header(
     """How many of the rows in `sample` are titles, and whether the next one is a header."""
     rows = [[cell.strip() for cell in row] for row in sample]
     filled = [sum(map(bool, row)) for row in rows]
-    keys = {key_of(name) for name in expected}
+    keys = {key_of(name) for name in expected if not _NUMBER.fullmatch(name)}
     start = next(k for k, count in enumerate(filled) if count > max(filled) / 2)
     has_header = stated
     if has_header is None:
@@ -39,8 +41,10 @@ def _is_header(row: list[str], below: list[list[str]], keys: set[str], where: st
     if any(key_of(cell) in keys and cell not in (column or ()) for cell, column in pairs):
         return True
     numbers = [cell for cell, _ in pairs if _NUMBER.fullmatch(cell)]
-    if len(numbers) > 2 and numbers == [str(k) for k in range(len(numbers))]:
-        return True  # as pandas names columns that have no names
+    # pandas heads columns that have no names 0, 1, 2, ..., which a short row of data may also do.
+    counts_off = len(numbers) > 2 and numbers == [str(k) for k in range(len(numbers))]
+    if counts_off and len(numbers) > _LONGEST_CHANCE_COUNT:
+        return True
     text_above_numbers = [
         cell
         for cell, column in pairs
@@ -48,10 +52,10 @@ def _is_header(row: list[str], below: list[list[str]], keys: set[str], where: st
         and not _NUMBER.fullmatch(cell)
         and sum(bool(_NUMBER.fullmatch(c)) for c in column) > len(column) / 2
     ]
-    if numbers and text_above_numbers:
+    if counts_off or (numbers and text_above_numbers):
         raise InputError(
-            f"The first row of {where} may be a header or data: it has the number {numbers[0]}, "
-            f"but also {text_above_numbers[0]!r} above numbers. Set data.header to true or false."
+            f"The first row of {where}, {listed(row, 6)}, may be a header or data. Set "
+            "data.header to true or false."
         )
     if numbers or text_above_numbers:
         return not numbers

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from fedens.data.coded import Coded
 from fedens.data.distortions import distort
+from fedens.data.files import reading
 from fedens.data.partitions import DEFAULT_CLIENTS, assign, resolve
 from fedens.data.records import Records, Source
 from fedens.data.rows import Indices
@@ -142,11 +142,9 @@ def _applied(data: DataSettings) -> dict[str, Any]:
 
 
 def _read_written(path: Path, data: DataSettings) -> tuple[Records, bool]:
-    try:
+    with reading(path, "Run `fedens split` again."):
         message = Message.from_bytes(path.read_bytes())
         records, applied = Records.from_message(message), message.info["applied"]
-    except (OSError, SafetensorError, KeyError) as error:
-        raise InputError(f"{path} cannot be read: {error}. Run `fedens split` again.") from None
     for key, value in _applied(data).items():
         if applied[key] != value:
             raise InputError(

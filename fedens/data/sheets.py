@@ -1,10 +1,6 @@
 """Table files and DataFrames as named columns of cells, whose meaning is not yet decided."""
 
-import csv
-import gzip
 import itertools
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,24 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedens.data.columns import key_of
+from fedens.data.files import reading
 from fedens.data.headers import find_header
 from fedens.data.limits import (
     MAX_COLUMNS,
-    MAX_TEXT_BYTES,
-    MAX_WORKBOOK_BYTES,
     require_memory,
-    require_size,
 )
+from fedens.data.lines import SAMPLE_LINES, Line, find_separator, text_lines, workbook_lines
 from fedens.data.settings import DataSettings
 from fedens.data.wording import counted, listed
-from fedens.errors import InputError, unknown
+from fedens.errors import InputError
 
-Line = tuple[int, list[str]]  # its number in the file, and its cells
-
-# A comma comes last because it also occurs in numbers, as in "1,5;2,5".
-_SEPARATORS = "\t;|,"
 _BLANK = " \t\n\u00a0-–—"  # a row of dashes is a rule, or the units of a table that has none
-_SAMPLE_LINES = 200
 _CHUNK_CELLS = 2**17
 
 
@@ -66,27 +56,22 @@ class Sheet:
 
 def read_sheet(path: Path, data: DataSettings, expected: Collection[str]) -> Sheet:
     """The table in a file. A first row that holds any of the `expected` names is a header."""
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return _read_parquet(path, data)
-    if path.suffix.lower() == ".xlsx":
-        return _from_lines(_workbook_lines(path, data), path.name, None, data, expected)
-    require_size(path.name, path.stat().st_size, MAX_TEXT_BYTES)
-    try:
-        separator = _separator(list(itertools.islice(_text(path, data), _SAMPLE_LINES)))
-        return _from_lines(_text_lines(path, data, separator), path.name, separator, data, expected)
-    except UnicodeError:
-        raise InputError(
-            f"{path.name} is not text in the encoding {data.encoding}. Save it as UTF-8, or set "
-            'data.encoding, for example to "utf-16" or "cp1252".'
-        ) from None
-    except (EOFError, zlib.error) as error:
-        raise InputError(f"{path.name} is damaged: {error}. Get a complete copy.") from None
+    with reading(path):
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return _read_parquet(path, data)
+        if path.suffix.lower() == ".xlsx":
+            return _from_lines(workbook_lines(path, data.sheet), path.name, None, data, expected)
+        separator = find_separator(path, data.encoding)
+        lines = text_lines(path, data.encoding, separator)
+        return _from_lines(lines, path.name, separator, data, expected)
 
 
 def from_frame(frame: Any, data: DataSettings) -> Sheet:
     """A pandas DataFrame, without its index."""
     cells = []
     for _, series in frame.items():
+        if series.dtype == "category":
+            series = series.cat.rename_categories(str)
         try:
             cells.append(pa.chunked_array(pa.array(series, from_pandas=True)))
         except pa.ArrowException:  # numbers and text in one column
@@ -105,89 +90,13 @@ def from_arrow(table: pa.Table, where: str, data: DataSettings) -> Sheet:
 def _read_parquet(path: Path, data: DataSettings) -> Sheet:
     from pyarrow import parquet
 
-    try:
-        with parquet.ParquetFile(path) as file:
-            _check_width(file.metadata.num_columns, path.name)
-            size = 16 * file.metadata.num_rows * file.metadata.num_columns
-            require_memory(size, f"The cells of {path.name}", "Use fewer rows or columns.")
-            return from_arrow(file.read(), path.name, data)
-    except pa.ArrowException as error:
-        raise InputError(f"{path.name} is not a Parquet file: {error} Export it again.") from None
-
-
-def _workbook_lines(path: Path, data: DataSettings) -> Iterator[Line]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        require_size(f"{path.name}, unpacked,", size, MAX_WORKBOOK_BYTES)
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
-        raise InputError(f"{path.name} is not an .xlsx file: {error}. Save it again.") from None
-    try:
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        for sheet in sheets.values():
-            sheet.reset_dimensions()  # which some programs record wrongly
-        if data.sheet is not None and data.sheet not in sheets:
-            raise unknown("sheet", data.sheet, sheets)
-        filled = [
-            title
-            for title, sheet in sheets.items()
-            if sheet.sheet_state == "visible" and any(map(any, sheet.values))
-        ]
-        if data.sheet is None and len(filled) > 1:
-            raise InputError(
-                f"{path.name} has the sheets {listed(filled)}. Name one in data.sheet."
-            )
-        for title in [data.sheet] if data.sheet else filled:
-            for number, row in enumerate(sheets[title].values, start=1):
-                yield number, ["" if cell is None else str(cell) for cell in row]
-    finally:
-        book.close()
-
-
-def _text(path: Path, data: DataSettings) -> Iterator[str]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding=data.encoding) as file:
-        first = file.readline().removeprefix("\ufeff")
-        if "\0" in first:
-            raise UnicodeError
-        size = 0
-        for line in itertools.chain([first], file):
-            if (size := size + len(line)) > MAX_TEXT_BYTES:
-                require_size(f"{path.name}, unpacked,", size, MAX_TEXT_BYTES)
-            yield line
-
-
-def _separator(sample: list[str]) -> str:
-    """The separator that cuts the most lines into the same number of cells, else a space."""
-
-    def agreement(separator: str) -> float:
-        try:
-            rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
-            widths = Counter(len(row) for row in rows if "".join(row).strip())
-        except csv.Error:
-            return 0
-        return max((n / widths.total() for width, n in widths.items() if width > 1), default=0)
-
-    best = max(_SEPARATORS, key=agreement)
-    return best if agreement(best) > 0 else " "
-
-
-def _text_lines(path: Path, data: DataSettings, separator: str) -> Iterator[Line]:
-    text = map(str.strip, _text(path, data)) if separator == " " else _text(path, data)
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-    start = 1
-    try:
-        for row in reader:
-            yield start, row
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path.name}, line {start} has a quotation mark out of place ({error}). Put the "
-            "whole cell in quotation marks, and double those inside it."
-        ) from None
+    with parquet.ParquetFile(path) as file:
+        _check_width(file.metadata.num_columns, path.name)
+        size = 16 * file.metadata.num_rows * file.metadata.num_columns
+        require_memory(size, f"The cells of {path.name}", "Use fewer rows or columns.")
+        table = file.read()
+    table.validate(full=True)
+    return from_arrow(table, path.name, data)
 
 
 def _from_lines(
@@ -198,7 +107,7 @@ def _from_lines(
     expected: Collection[str],
 ) -> Sheet:
     lines = (line for line in lines if "".join(line[1]).strip(_BLANK))
-    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    sample = list(itertools.islice(lines, SAMPLE_LINES))
     if not sample:
         raise InputError(f"{where} is empty. Check that it is the right file.")
     _check_width(max(len(row) for _, row in sample), where)

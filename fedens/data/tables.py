@@ -23,8 +23,8 @@ _NO_CLIENT = "(missing)"
 
 
 def read_table(path: Path, data: DataSettings) -> Source:
-    keys = (data.label, data.client, *data.drop, *(data.columns or ()))
-    expected = [key for key in keys if isinstance(key, str) and not key.lstrip("-").isdecimal()]
+    keys = (data.label, data.client, *data.drop, *(data.columns or ()), *_LABEL_NAMES)
+    expected = [key for key in keys if isinstance(key, str)]
     return from_sheet(read_sheet(path, data, expected), data)
 
 

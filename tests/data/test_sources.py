@@ -262,7 +262,7 @@ def test_an_idx_folder_is_a_source_and_damage_is_named(tmp_path):
     assert labels(read(source=folder).records) == Y[:8].tolist()
     path = folder / "train-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(InputError, match=r"train-images-idx3-ubyte\.gz is damaged"):
+    with pytest.raises(InputError, match=r"train-images-idx3-ubyte\.gz cannot be read"):
         read(source=folder)
 
 

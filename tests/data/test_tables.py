@@ -52,6 +52,7 @@ SPELLINGS = {
     "repeated header": lambda rows: text([*rows[:30], rows[0], *rows[30:]]),
     "other missing marks": lambda rows: text(rows).replace("NA", "-").replace(",\n", ",?\n"),
     "letter case in cells": lambda rows: text(rows).replace(",male", ",Male", 5),
+    "full-width letters": lambda rows: text(rows).replace(",male", ",ｍａｌｅ", 1),
     "index column": lambda rows: text([[str(k or ""), *row] for k, row in enumerate(rows)]),
 }
 
@@ -137,6 +138,7 @@ def test_numbers_as_people_write_them(set_up, write, cells, numbers):
         ("a,y\n1,no\n2,no\n", "from 2 to 1,000 classes"),
         ("a,y\n" + "".join(f"{k % 7},{k}.5\n" for k in range(60)), "looks like a measurement"),
         ("1,oops,0\n3,4,1\n5,6,0\n", "may be a header or data"),
+        ("0,1,2\n3,4,1\n5,6,0\n", "may be a header or data"),
         ("a,y\n1,0\n1,1\n", "no column to learn from"),
         ("a,y\n", "has no rows"),
         ("", "is empty"),
@@ -214,3 +216,32 @@ def test_an_oversized_file_is_refused_unread(set_up, tmp_path):
         file.truncate(2**30 + 1)
     with pytest.raises(InputError, match="limit of 1,024 MiB"):
         set_up(source=path)
+
+
+def test_pandas_categories_stay_categories(set_up):
+    k = np.arange(30)
+    frame = pd.DataFrame({"band": pd.cut(k, 3), "code": pd.Categorical(k % 4), "label": k % 2})
+    columns = set_up(frame).population.summary()["columns"]
+    assert columns == {"band": "categorical", "code": "categorical"}
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.xlsx", "t.csv.gz"])
+def test_a_damaged_file_is_bad_input(set_up, birds, tmp_path, name):
+    frame, path = pd.DataFrame(birds[1:], columns=birds[0]), tmp_path / name
+    {"t.parquet": frame.to_parquet, "t.xlsx": frame.to_excel}.get(name, frame.to_csv)(path)
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2])
+    with pytest.raises(InputError, match="cannot be read"):
+        set_up(source=path, **BIRDS)
+
+
+def test_thousands_points_in_a_workbook(set_up, tmp_path):
+    frame = pd.DataFrame({"a": ["1.234", "987", "2.500"], "b": ["0,5", "1,5", "2"], "y": [0, 1, 0]})
+    frame.to_excel(path := tmp_path / "t.xlsx", index=False)
+    encoded = set_up(source=path, test_fraction=0).preprocessing.encode(path, scaled=False)
+    assert encoded.tolist() == [[1234, 0.5], [987, 1.5], [2500, 2]]
+
+
+def test_composed_and_decomposed_accents_are_one_label(set_up, write):
+    path = write("a,y\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n")
+    assert set_up(source=path).preprocessing.classes == ["café", "tea"]
