@@ -70,7 +70,7 @@ class FusedTrainer:
         self._features, self._classes = math.prod(task.shape), task.output_shape[0]
         self._flow = model.flow if isinstance(model, NeuralODE) else None
         self._solver_steps = self._flow.steps if self._flow else 0
-        self._program = functools.cache(functools.partial(Program, model, self._features))
+        self._program = functools.lru_cache(32)(functools.partial(Program, model, self._features))
         self._thread = threading.local()
 
     def client_bytes(self) -> int:
@@ -122,6 +122,7 @@ class FusedTrainer:
     def _job(self, members: Members, plan: Plan) -> Job:
         rows, size = members.rows, self._layout.size
         clients, sizes = len(members.positions), rows.sizes(members.positions)
+        no_offset = np.empty((1, 0), np.float32)
 
         def each(values: np.ndarray, dtype: type) -> np.ndarray:
             # A copy, since numba would compile again for an array that is strided or read-only.
@@ -137,9 +138,7 @@ class FusedTrainer:
             lr=each(plan.lr, np.float32),
             steps=each(plan.steps, np.int64),
             gain=each(plan.gain, np.float32),
-            offset=np.empty((1, 0), np.float32)
-            if plan.offset is None
-            else self._vectors(plan.offset, clients),
+            offset=no_offset if plan.offset is None else self._vectors(plan.offset, clients),
             first_epoch=int(plan.first_epoch),
             batch_size=self._local.batch_size,
             order=np.empty(sizes.max(initial=0), np.int64),
