@@ -44,7 +44,9 @@ class Job:
         name = name_of(strategy) if strategy else experiment.strategy.get("name", DEFAULT_STRATEGY)
         settings = strategy or _strategy_of(experiment.strategy | {"name": name})
         table = {"name": name, **settings.model_dump(mode="json", exclude_none=True)}
-        experiment = experiment.model_copy(update={"strategy": table})
+        local = experiment.local.model_dump(exclude_unset=True) | settings.local_settings()
+        local_settings = validate(type(experiment.local), local, "local")
+        experiment = experiment.model_copy(update={"strategy": table, "local": local_settings})
 
         code: dict[Path, bytes] = {}
 

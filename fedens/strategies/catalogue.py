@@ -1,9 +1,15 @@
 """Strategies by name."""
 
 from fedens.errors import InputError, unknown
+from fedens.strategies.accelerated import PID, FedACG, FedAvgM, FedExP
+from fedens.strategies.adaptive import FedAdagrad, FedAdam, FedYogi
+from fedens.strategies.admm import FedADMM, FedADMMInSa
 from fedens.strategies.averaging import FedAvg, FedProx, Scaffold
 from fedens.strategies.consensus import Consensus
+from fedens.strategies.feddyn import FedDyn
+from fedens.strategies.fedmuon import FedMuon
 from fedens.strategies.parts import Strategy
+from fedens.strategies.reweighted import FedNova, QFedAvg
 from fedens.usercode import is_reference, load_reference
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -11,6 +17,19 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "scaffold": Scaffold,
+    "fedavgm": FedAvgM,
+    "fedacg": FedACG,
+    "fedexp": FedExP,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "fedadagrad": FedAdagrad,
+    "fednova": FedNova,
+    "feddyn": FedDyn,
+    "fedmuon": FedMuon,
+    "fedadmm": FedADMM,
+    "fedadmm-insa": FedADMMInSa,
+    "qfedavg": QFedAvg,
+    "pid": PID,
 }
 
 

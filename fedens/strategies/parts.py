@@ -5,7 +5,7 @@ out, so the run can checkpoint it, retry a round, and move a client to another w
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -105,6 +105,10 @@ class Strategy(Section):
 
     weighting: Literal["samples", "uniform"] = "samples"
     output_filter: OutputFilterSetting = 0.0
+
+    def local_settings(self) -> dict[str, Any]:
+        """The keys of `[local]` that define this strategy, and so replace the experiment's."""
+        return {}
 
     def client_rule(self, ensemble: Ensemble) -> ClientRule:
         return ClientRule()
