@@ -39,7 +39,7 @@ class Difference(Estimate):
 
 class Tuning(Record):
     trials: int
-    objective: float  # of the best trial, on validation rows; higher is better
+    objective: float | None  # of the best trial, on validation rows; None if all diverged
     settings: dict[str, Any]  # that trial's, by dotted key
 
 

@@ -1,0 +1,49 @@
+"""Independent runs side by side, in processes that each import the library once."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, as_completed
+from typing import Any, Self, TypeVar
+
+import loky
+
+from fedens.errors import RunError
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_IDLE_SECONDS = 10  # after which a process ends itself, in case its parent was killed
+
+
+class Processes:
+    """With a `count` of 1, work is done in this process.
+
+    Unlike the standard library's pool, loky's can carry classes that were defined in a notebook,
+    and does not run the caller's script again in each process.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._pool = None
+        if count > 1:
+            self._pool = loky.ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, env=_ONE_THREAD)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._pool:
+            self._pool.shutdown(kill_workers=True)
+
+    def results(self, work: Mapping[Key, Callable[[], Result]]) -> Iterator[tuple[Key, Result]]:
+        """Each key with its result, as they end."""
+        if not self._pool:
+            yield from ((key, task()) for key, task in work.items())
+            return
+        keys: dict[Future[Result], Key] = {self._pool.submit(task): k for k, task in work.items()}
+        try:
+            yield from ((keys[future], future.result()) for future in as_completed(keys))
+        except loky.BrokenProcessPool as error:
+            raise RunError(
+                "A process of the comparison ended abruptly, perhaps for lack of memory. Lower "
+                "--workers, and repeat the command with the same --out to keep the finished runs."
+            ) from error

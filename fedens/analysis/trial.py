@@ -1,0 +1,79 @@
+"""A tuning trial: a run with no folder and no test rows, on data that is encoded only once."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+from fedens.data import Population, Preprocessing, RawShard, Rows, Shard
+from fedens.federation.job import Job
+from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.scores import scores
+from fedens.federation.server import Server, diverged
+from fedens.federation.threads import single_threaded_torch
+from fedens.federation.worker import Worker
+from fedens.message import Message, unnest
+from fedens.runtime.local import LocalBackend
+
+# Scoring can cost as much as training, and speed is judged by the logarithm of the round.
+_SCORING_GAP = 1.05
+_LOSS_GROWTH_LIMIT = 1e6
+
+
+@dataclass(frozen=True)
+class TuningShard(RawShard):
+    """Drops the test rows, and keeps its answers and encoded rows for the next trial."""
+
+    answers: dict[bytes, Message] = field(default_factory=dict)
+    encoded: dict[bytes, Shard] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, population: Population) -> "TuningShard":
+        shard = population.shard(np.arange(len(population.names)))
+        return cls(**{part.name: getattr(shard, part.name) for part in fields(shard)})
+
+    def answer(self, question: Message) -> Message:
+        if (key := question.to_bytes()) not in self.answers:
+            self.answers[key] = super().answer(question)
+        return self.answers[key]
+
+    def prepare(self, preprocessing: Preprocessing) -> Shard:
+        if (key := preprocessing.to_message().to_bytes()) not in self.encoded:
+            shard = super().prepare(preprocessing)
+            x, y, offsets = shard.test.x[:0].clone(), shard.test.y[:0].clone(), shard.test.offsets
+            self.encoded[key] = Shard(shard.train, shard.validation, Rows(x, y, 0 * offsets))
+        return self.encoded[key]
+
+
+@dataclass(frozen=True)
+class Point:
+    """Scores on the validation rows."""
+
+    round: int
+    loss: float
+    accuracy: float | None
+
+
+@contextmanager
+def serving(job: Job, shard: TuningShard) -> Iterator[Server]:
+    with single_threaded_torch(), closing(Worker(job, shard)) as worker:
+        yield Server(job, LocalBackend(worker))
+
+
+def validation_curve(server: Server) -> Iterator[Point]:
+    """Train as a run would, scoring each of the first 20 rounds and then one in every 5% more."""
+    schedule = SCHEDULES[server.experiment.schedule.name](server)
+    state = schedule.init(server.learner.params, server.learner.buffers)
+    rounds, scored, limit = server.experiment.rounds, 0, math.inf
+    for index in range(rounds):
+        state, _ = schedule.step(state, index)
+        if index + 1 < min(_SCORING_GAP * scored, rounds):
+            continue
+        sums, _ = server.evaluate(*schedule.output(state))
+        found, scored = scores(unnest("validation", sums)), index + 1
+        if not found["loss"] < limit:
+            raise diverged(index, f"the validation loss is {found['loss']:.3g}")
+        limit = min(limit, _LOSS_GROWTH_LIMIT * max(found["loss"], 1))
+        yield Point(scored, found["loss"], found.get("accuracy"))

@@ -1,0 +1,150 @@
+"""Tuning one strategy on validation rows, with Optuna's tree-structured Parzen estimator."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import optuna
+
+from fedens.analysis.comparison import Tuning
+from fedens.analysis.identity import work_name
+from fedens.analysis.space import Axis, search_space
+from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
+from fedens.analysis.variants import Variant
+from fedens.data import load
+from fedens.errors import DivergedError, InputError
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import Job
+from fedens.randomness import keyed_bits
+
+WORTH_OF_HALVING = 0.02  # the accuracy that reaching the targets in half the rounds is worth
+_HOPELESS_SLOWDOWN = 3
+_GRACE = 1 / 8  # of the rounds, in which no trial is stopped
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: dict[str, Any]  # the first trial has none: it is the untuned strategy
+    objective: float | None  # None if it diverged
+    complete: bool
+    curve: list[Point]
+
+
+def tune(
+    label: str, variant: Variant, *, trials: int, seed: int, targets: Sequence[float], folder: Path
+) -> Tuning:
+    """The best of `trials` trials. They are kept in `folder`, and a rerun continues from them.
+
+    `targets` are validation accuracies to reach early.
+    """
+    job = variant.job(seed)
+    population = load(job.experiment.data, job.experiment.partition, seed, variant.request.data)
+    shard = TuningShard.of(population)
+    with serving(job, shard) as server:
+        if not server.roster.rows["validation"].any():
+            raise InputError(
+                "Tuning needs validation rows, and this data has none. Raise "
+                "data.validation_fraction, or use --sweep."
+            )
+        space = search_space(server.job, server.learner.task, variant.pinned)
+        targets = targets if server.learner.task.kind == "classification" else ()
+
+    file = folder / f"{work_name(label, job, population, list(targets), list(space))}.json"
+    done = _read(file)[:trials]
+    while len(done) < trials:
+        settings = _suggest(space, done, seed) if done else {}
+        try:
+            job = variant.with_settings(settings).job(seed)
+        except InputError:
+            # Ranges that are valid alone may break a rule that ties two settings together.
+            done.append(Trial(settings, None, False, []))
+        else:
+            done.append(_try(job, shard, settings, targets, _best(done)))
+        RunFolder(folder).write_json(file, {"trials": [asdict(trial) for trial in done]})
+    best = _best(done) or done[0]
+    return Tuning(trials=trials, objective=best.objective, settings=best.settings)
+
+
+def objective(curve: Sequence[Point], targets: Sequence[float], rounds: int) -> float:
+    """Higher is better. Without targets it is minus the lowest loss, and with them
+
+        mean accuracy in the last tenth of the rounds − 0.02·mean log₂(first round at a target),
+
+    where a target that is never reached counts as `rounds`.
+    """
+    if not targets:
+        return -min(point.loss for point in curve)
+    accuracies = {point.round: point.accuracy or 0.0 for point in curve}
+    end = mean(value for at, value in accuracies.items() if at >= 0.9 * curve[-1].round)
+    firsts = [
+        next((at for at, value in accuracies.items() if value >= target), rounds)
+        for target in targets
+    ]
+    return end - WORTH_OF_HALVING * mean(map(math.log2, firsts))
+
+
+def _try(
+    job: Job,
+    shard: TuningShard,
+    settings: dict[str, Any],
+    targets: Sequence[float],
+    leader: Trial | None,
+) -> Trial:
+    curve, rounds = [], job.experiment.rounds
+    with suppress(DivergedError), serving(job, shard) as server:
+        for point in validation_curve(server):
+            curve.append(point)
+            if targets and leader and point.round > _GRACE * rounds and _trails(curve, leader):
+                break
+        # Of personal models only the last are kept, so an earlier low loss is of no use.
+        counted = curve[-1:] if server.learner.is_personal and not targets else curve
+        complete = curve[-1].round == rounds
+        return Trial(settings, objective(counted, targets, rounds), complete, curve)
+    return Trial(settings, None, False, curve)
+
+
+def _trails(curve: list[Point], leader: Trial) -> bool:
+    """Whether a trial is still below where the leader was after a third as many rounds."""
+    earlier = curve[-1].round / _HOPELESS_SLOWDOWN
+    bar = max((p.accuracy or 0 for p in leader.curve if p.round <= earlier), default=0)
+    return max(point.accuracy or 0 for point in curve) < bar
+
+
+def _best(done: list[Trial]) -> Trial | None:
+    return max((trial for trial in done if trial.complete), key=_value, default=None)
+
+
+def _value(trial: Trial) -> float:
+    return -math.inf if trial.objective is None else trial.objective
+
+
+def _suggest(space: dict[str, Axis], done: list[Trial], seed: int) -> dict[str, Any]:
+    """A function of its arguments alone, so that an interrupted search goes on as it would have."""
+    distributions = {key: axis.distribution for key, axis in space.items()}
+    start = {key: axis.start for key, axis in space.items()}
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        sampler = optuna.samplers.TPESampler(
+            seed=int(keyed_bits(seed, "tuning", len(done))[0]) % 2**32, multivariate=True
+        )
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        study.add_trials(
+            optuna.trial.create_trial(
+                params=start | trial.settings, distributions=distributions, value=_value(trial)
+            )
+            for trial in done
+        )
+        return study.ask(distributions).params
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+def _read(file: Path) -> list[Trial]:
+    saved = json.loads(file.read_bytes())["trials"] if file.exists() else []
+    return [Trial(**trial | {"curve": [Point(**p) for p in trial["curve"]]}) for trial in saved]
