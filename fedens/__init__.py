@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedens.api import Run, catalogue, inspect, load, resume, run
+    from fedens.api import Run, catalogue, inspect, load, report, resume, run
     from fedens.errors import DivergedError, InputError, RunError
     from fedens.settings import Search
     from fedens.strategies.cohort import Cohort
@@ -37,6 +37,7 @@ __all__ = [
     "catalogue",
     "inspect",
     "load",
+    "report",
     "resume",
     "run",
 ]

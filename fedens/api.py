@@ -5,6 +5,7 @@ top-level or short key (`rounds=20`, `clients=100`), or an object for `data`, `m
 `strategy`. Dotted keys go in `settings={"data.scaling": "whiten"}`.
 """
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, get_args
 from fedens import data as sources
 from fedens.federation.experiment import RuntimeSettings
 from fedens.federation.folder import RunFolder, new_folder
-from fedens.federation.job import ModelSource
+from fedens.federation.job import Job, ModelSource
 from fedens.federation.request import Config, Request
 from fedens.federation.saved_model import TrainedModel, load_model
 from fedens.federation.schedules.catalogue import SCHEDULES
@@ -57,7 +58,8 @@ def run(
     """
     request = Request.of(config, settings)
     job, folder = request.job(), RunFolder(Path(out) if out else new_folder("run"))
-    return Run(folder.path, launch.start(job, folder, request.data, _watchers(callback, progress)))
+    summary = launch.start(job, folder, request.data, _watchers(callback, progress))
+    return _reported(job, Run(folder.path, summary))
 
 
 def resume(
@@ -74,8 +76,20 @@ def resume(
     place = RunFolder(Path(folder))
     place.require_run()
     request = Request.of(place.experiment, settings)
-    watchers = _watchers(callback, progress)
-    return Run(place.path, launch.resume(request.job(), place, request.data, watchers))
+    job, watchers = request.job(), _watchers(callback, progress)
+    return _reported(job, Run(place.path, launch.resume(job, place, request.data, watchers)))
+
+
+def report(
+    folder: PathLike, *, model: ModelSource | str | None = None, trust_code: bool = False
+) -> Path:
+    """Write report.html, figures/ and tables/ for a run, finished or not, or for a comparison.
+
+    `model` and `trust_code` are as in `load`. Without them, a model of your own is not drawn.
+    """
+    from fedens.analysis.report import write_report  # which imports matplotlib
+
+    return write_report(Path(folder), model=model, trust_code=trust_code)
 
 
 def inspect(config: Config = None, **settings: Any) -> dict[str, Any]:
@@ -111,6 +125,19 @@ def catalogue() -> dict[str, list[str]]:
         "trainers": list(get_args(RuntimeSettings.model_fields["trainer"].annotation)),
         "backends": list(launch.BACKENDS),
     }
+
+
+def _reported(job: Job, finished: Run) -> Run:
+    if job.experiment.output.report:
+        try:
+            from fedens.analysis.report import write_report
+
+            # Figures exported before the run was extended would now be out of date.
+            exports = (finished.folder / "figures").is_dir()
+            write_report(finished.folder, exports=exports, model=job.given_model, trust_code=True)
+        except Exception as error:  # whatever befalls the report, the result must reach the caller
+            logging.getLogger(__name__).warning(f"The run is saved, but not its report. {error}")
+    return finished
 
 
 def _watchers(callback: Callback | None, progress: bool) -> list[Watcher]:

@@ -1,0 +1,125 @@
+"""Drawing charts in one style, without pyplot, a display or the user's matplotlibrc."""
+
+import io
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e3e7ec"
+# After Paul Tol's schemes, which stay distinct under colour blindness.
+COLOURS = (
+    *("#0072bb", "#e8702a", "#009988", "#cc3311", "#8855bb"),
+    *("#b8a000", "#ee3377", "#33bbee", "#7a5230", "#778088"),
+)
+_DASHES = ("-", "--", ":", "-.")
+_WIDTH = 4.6  # inches: at a phone's width, the text is still legible
+_LEGEND_LETTERS, _LEGEND_ROW_HEIGHT = 62, 0.19
+_STYLE: Any = {
+    "font.size": 9.5,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "text.parse_math": False,  # a label such as $x_1$ is text
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": "#b4bcc6",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.xmargin": 0.02,
+    "grid.color": FAINT,
+    "grid.linewidth": 0.6,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "lines.linewidth": 1.7,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.columnspacing": 1.2,
+    "legend.handlelength": 1.6,
+    "legend.labelspacing": 0.35,
+    "svg.fonttype": "none",  # the viewer's fonts cover scripts that DejaVu lacks
+    "svg.hashsalt": "fedens",
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "savefig.dpi": 200,
+}
+# Without dates, the same run gives the same bytes.
+_METADATA: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": None}
+_STYLE_LOCK = threading.Lock()  # matplotlib's settings are global
+
+Legend = Sequence[tuple[Artist, str]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`name` suits a file. `draw` may return what belongs in a legend."""
+
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[Axes], Legend | None]
+    height: float = 2.9  # inches, without the legend
+
+    def render(self, formats: Sequence[str]) -> dict[str, bytes]:
+        """The content of a file in each of `formats`: svg, pdf or png."""
+        with _STYLE_LOCK, matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Glyph \d+")
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(_STYLE)
+            figure = Figure((_WIDTH, self.height), layout="constrained")
+            if legend := self.draw(figure.add_subplot()):
+                _add_legend(figure, legend)
+            files = {}
+            for kind in formats:
+                figure.savefig(stream := io.BytesIO(), format=kind, metadata=_METADATA[kind])
+                figure.set_layout_engine("none")  # the first layout serves every format
+                files[kind] = stream.getvalue()
+            return files
+
+
+def short(label: object, letters: int = 28) -> str:
+    """One line that fits a chart. Labels often differ only at their ends, so both are kept."""
+    text = "".join(letter if letter.isprintable() else " " for letter in str(label))
+    kept = (letters - 1) // 2
+    return text if len(text) <= letters else f"{text[:kept]}…{text[-kept:]}"
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def dashes(index: int) -> str:
+    return _DASHES[index // len(COLOURS) % len(_DASHES)]
+
+
+def count_along(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(7, integer=True, steps=(1, 2, 5, 10), min_n_ticks=1))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+
+
+def label_logarithmic(axis: Axis) -> None:
+    """Plain numbers on a logarithmic axis: matplotlib's own are mathtext, which is off."""
+    low, high = sorted(axis.get_view_interval())
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,), numticks=7))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def _add_legend(figure: Figure, legend: Legend) -> None:
+    # Labels are passed by hand, because matplotlib skips an artist's own if it starts with "_".
+    handles, labels = [handle for handle, _ in legend], [short(label) for _, label in legend]
+    columns = max(1, min(len(labels), _LEGEND_LETTERS // (max(map(len, labels)) + 7)))
+    rows = -(-len(labels) // columns)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_HEIGHT * (rows - 1))
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, borderaxespad=0.1)

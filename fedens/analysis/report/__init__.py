@@ -1,0 +1,62 @@
+"""`report.html` for a run or a comparison, and its figures and tables as files."""
+
+from pathlib import Path
+
+from fedens.analysis.comparison import FILE_NAME as COMPARISON_FILE
+from fedens.analysis.report.comparison_page import comparison_page
+from fedens.analysis.report.formats import TABLE_FORMATS
+from fedens.analysis.report.run_page import run_page
+from fedens.errors import InputError, RunError
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import ModelSource
+
+
+def write_report(
+    folder: Path,
+    *,
+    exports: bool = True,
+    model: ModelSource | str | None = None,
+    trust_code: bool = False,
+) -> Path:
+    """Write report.html into a run's or a comparison's folder, and return its path.
+
+    `exports` adds figures/ and tables/. `model` and `trust_code` are those of `fedens.load`, and
+    serve only to draw a user's own model on two-dimensional data.
+    """
+    place = RunFolder(folder)
+    if (place.path / COMPARISON_FILE).is_file():
+        page = comparison_page(place.path, model, trust_code)
+    elif place.experiment.is_file():
+        page = run_page(place, model, trust_code)
+    else:
+        raise InputError(
+            f"{place.path} holds no run and no finished comparison. Name a folder that "
+            "`fedens run` or `fedens compare` wrote."
+        )
+
+    drawings = {}
+    for chart in page.charts:
+        files = chart.render(("svg", "pdf", "png") if exports else ("svg",))
+        drawings[chart.name] = files.pop("svg")
+        for suffix, content in files.items():
+            _write(place, f"figures/{chart.name}.{suffix}", content)
+    for table in page.tables if exports else ():
+        for suffix, text_of in TABLE_FORMATS.items():
+            _write(place, f"tables/{table.name}.{suffix}", _encoded(text_of(table)))
+    return _write(place, "report.html", _encoded(page.html(drawings)))
+
+
+def _encoded(text: str) -> bytes:
+    # A name from the file system may hold lone surrogates.
+    return text.encode(errors="replace")
+
+
+def _write(place: RunFolder, name: str, content: bytes) -> Path:
+    try:
+        place.write(file := place.path / name, content)
+    except RunError as error:
+        raise RunError(
+            f"Cannot write {file}: {getattr(error.__cause__, 'strerror', error)}. The results are "
+            f"intact. Make room or allow writing, then run: fedens report {place.path}"
+        ) from error
+    return file

@@ -1,0 +1,179 @@
+"""The report of a comparison."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fedens.analysis.charts import INK, MUTED, Chart, Legend, colour, short
+from fedens.analysis.comparison import Comparison, Entry, Estimate
+from fedens.analysis.report.clients import label_map, read_partition, spaced
+from fedens.analysis.report.curves import (
+    AXIS_LABELS,
+    Groups,
+    controller_topic,
+    cost_topic,
+    curves,
+    lines_of,
+)
+from fedens.analysis.report.history import read_history
+from fedens.analysis.report.page import Page, Topic
+from fedens.analysis.report.plane import plane_topic
+from fedens.analysis.report.run_page import data_name, read_settings, setup_tables
+from fedens.analysis.tables import tables_of
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import ModelSource
+
+_CLIENT_TABLES, _SETUP_TABLES = {"clients"}, {"tuned"}
+
+
+def comparison_page(folder: Path, model: ModelSource | str | None, trust_code: bool) -> Page:
+    comparison = Comparison.read(folder)
+    entries, metric, seeds = comparison.strategies, comparison.metric, comparison.seeds
+    finished = {label: _finished_runs(folder, entry) for label, entry in entries.items()}
+    groups = {label: [read_history(run) for run in runs] for label, runs in finished.items()}
+    tables = tables_of(comparison)
+
+    sign = 1 if metric == "test_accuracy" else -1
+    means = {label: entry.score.mean for label, entry in entries.items() if entry.score}
+    best = max(means, key=lambda label: sign * means[label], default=None)
+    headlines = {"Strategies": str(len(entries)), "Seeds": str(len(seeds))}
+    headlines["Tuning"] = f"{comparison.trials} trials each" if comparison.trials else "none"
+    if best is not None:
+        score = f"{means[best]:.2%}" if sign > 0 else f"{means[best]:.3g}"
+        name = AXIS_LABELS[metric].removesuffix(" (%)")
+        headlines = {"Best mean": best, f"Its {name}": score} | headlines
+
+    results = Topic(
+        "Results",
+        _estimates(comparison),
+        [table for table in tables if table.name not in _CLIENT_TABLES | _SETUP_TABLES],
+    )
+    clients = Topic(
+        "Clients",
+        _beside_solo(comparison),
+        [table for table in tables if table.name in _CLIENT_TABLES],
+        folded=True,
+    )
+    setup = Topic("Set-up", tables=[t for t in tables if t.name in _SETUP_TABLES], folded=True)
+    title, plane = "Comparison", []
+    if best is not None and finished[best]:
+        example = finished[best][0]
+        settings, partition = read_settings(example), read_partition(example)
+        whose = f"{best}, seed {settings['seed']}"
+        title = f"Comparison on {data_name(settings)}"
+        plane = [plane_topic(example, settings, partition, model, trust_code, f"From {whose}.")]
+        clients = replace(clients, charts=label_map(partition, f"From {whose}.") + clients.charts)
+        own = setup_tables(settings, example.read_summary(), partition)
+        own = [replace(table, title=f"{table.title} ({whose})") for table in own]
+        setup = replace(setup, tables=setup.tables + own)
+
+    failed = sum(failure is not None for entry in entries.values() for failure in entry.failures)
+    return Page(
+        title,
+        " · ".join(entries),
+        headlines,
+        [
+            results,
+            _learning(comparison, groups),
+            *plane,
+            clients,
+            controller_topic(groups),
+            cost_topic(groups, metric, comparison.target),
+            setup,
+        ],
+        f"{failed} of {len(entries) * len(seeds)} runs failed, and are in no mean or curve."
+        if failed
+        else "",
+    )
+
+
+def _finished_runs(folder: Path, entry: Entry) -> list[RunFolder]:
+    runs = zip(entry.runs, entry.failures, strict=True)
+    folders = (RunFolder(folder / name) for name, failure in runs if failure is None)
+    return [run for run in folders if run.summary.is_file()]
+
+
+def _learning(comparison: Comparison, groups: Groups) -> Topic:
+    charts = []
+    for metric in (comparison.metric, "val_loss", "train_loss"):
+        charts += curves(
+            metric.replace("_", "-"),
+            AXIS_LABELS[metric].removesuffix(" (%)").capitalize(),
+            lines_of(groups, metric),
+            level=comparison.target if metric == comparison.metric else None,
+        )
+    note = (
+        "A line is the mean over seeds, up to the last round that all of them reached, and its "
+        "band is the 95% interval. On a logarithmic axis the mean is geometric."
+    )
+    return Topic("Learning", charts, notes=[note] if charts and len(comparison.seeds) > 1 else [])
+
+
+def _estimates(comparison: Comparison) -> list[Chart]:
+    entries, baseline = comparison.strategies, comparison.baseline
+    scale = 100 if comparison.metric == "test_accuracy" else 1
+    scores = {label: scale * np.array(entry.scores, float) for label, entry in entries.items()}
+    height = max(1.9, 0.8 + 0.3 * len(entries))
+
+    def forest(axes: Axes, estimates: list[Estimate | None], origin: np.ndarray | float) -> None:
+        for row, (label, estimate) in enumerate(zip(entries, estimates, strict=True)):
+            if estimate is None:
+                continue
+            values, ink = scores[label] - origin, colour(row)
+            axes.plot(values, np.full(len(values), row), "o", color=ink, ms=4, mew=0, alpha=0.4)
+            if estimate.low is not None and estimate.high is not None:
+                axes.plot([scale * estimate.low, scale * estimate.high], [row, row], color=ink)
+            axes.plot(scale * estimate.mean, row, "D", color=ink, ms=6, mec="white", mew=0.7)
+        axes.set_yticks(range(len(entries)), [short(label, 21) for label in entries], color=INK)
+        axes.set(ylim=(len(entries) - 0.5, -0.5), xmargin=0.05)
+        axes.locator_params("x", nbins=5)
+
+    def draw_scores(axes: Axes) -> None:
+        forest(axes, [entry.score for entry in entries.values()], 0.0)
+        axes.set_xlabel(AXIS_LABELS[comparison.metric])
+
+    def draw_differences(axes: Axes) -> None:
+        axes.axvline(0, color=MUTED, lw=1)
+        forest(axes, [entry.difference for entry in entries.values()], scores[baseline])
+        axes.set_xlabel(f"minus {short(baseline)}" + (", in points" if scale == 100 else ""))
+
+    charts = []
+    if any(entry.score for entry in entries.values()):
+        caption = "Each seed, their mean, and its 95% interval."
+        charts.append(Chart("scores", "The saved models", caption, draw_scores, height))
+    if any(entry.difference for entry in entries.values()):
+        caption = "Seed by seed. An interval that covers 0 does not show a difference."
+        charts.append(Chart("differences", "Paired differences", caption, draw_differences, height))
+    return charts
+
+
+def _beside_solo(comparison: Comparison) -> list[Chart]:
+    entries = comparison.strategies
+    solo = next((entry for entry in entries.values() if entry.strategy == "solo"), None)
+    if not (solo and any(entry.gain_over_solo for entry in entries.values())):
+        return []
+    scale = 100 if comparison.metric == "test_accuracy" else 1
+    names = sorted(solo.per_client, key=lambda name: solo.per_client[name].mean)
+    shown = [names[rank] for rank in spaced(len(names))]
+
+    def draw(axes: Axes) -> Legend:
+        legend = []
+        axes.axhline(0, color=MUTED, lw=1)
+        for style, (label, entry) in enumerate(entries.items()):
+            if known := [name for name in shown if name in entry.gain_over_solo]:
+                alone = [scale * solo.per_client[name].mean for name in known]
+                gains = [scale * entry.gain_over_solo[name].mean for name in known]
+                (dots,) = axes.plot(
+                    alone, gains, "o", color=colour(style), ms=4.5, mew=0, alpha=0.8
+                )
+                legend.append((dots, label))
+        axes.set(xlabel=f"{AXIS_LABELS[comparison.metric]} alone", ylabel="change on joining")
+        return legend
+
+    side = "above" if scale == 100 else "below"
+    caption = f"A dot is a client, on its own test rows. One {side} the line gains by joining."
+    if len(shown) < len(names):
+        caption += f" It shows {len(shown)} of the {len(names):,} clients."
+    return [Chart("beside-solo", "Does a client gain?", caption, draw)]

@@ -1,0 +1,202 @@
+"""Metrics against rounds or cost: one run's, or the mean and interval of several seeds."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fedens.analysis.charts import (
+    MUTED,
+    Chart,
+    Legend,
+    colour,
+    count_along,
+    dashes,
+    label_logarithmic,
+    short,
+)
+from fedens.analysis.report.history import Floats, History
+from fedens.analysis.report.page import Topic
+
+MOST_POINTS = 400
+_MOST_SIGNALS = 12
+_LOG_RANGE = 30  # a positive metric that spans a larger factor gets a logarithmic axis
+
+AXIS_LABELS = {
+    "round": "round",
+    "test_accuracy": "test accuracy (%)",
+    "val_accuracy": "validation accuracy (%)",
+    "test_loss": "test loss",
+    "val_loss": "validation loss",
+    "train_loss": "training loss",
+    "distance": "distance to the optimum",
+    "disagreement": "RMS distance from the mean",
+    "nfe": "evaluations a round",
+    "local_batches": "batches a round",
+    "clients": "clients a round",
+    "total_megabytes": "MB sent, up and down",
+    "total_seconds": "seconds",
+    "sim_seconds": "simulated seconds",
+    "epsilon": "privacy spent, ε",
+}
+_NOT_SIGNALS = {*AXIS_LABELS, "seconds", "bytes_up", "bytes_down"}
+_COSTS = {
+    "total_megabytes": ("traffic", "Against traffic"),
+    "total_seconds": ("time", "Against time"),
+    "sim_seconds": ("simulated-time", "Against simulated time"),
+    "epsilon": ("privacy", "Against privacy"),
+}
+_SIGNAL_CAPTIONS = {
+    "gain": "The factor by which the server multiplied the clients' mean update.",
+    "drift_norm": "The norm of the mean of the clients' gradient estimates.",
+}
+
+# Label → its runs. A lone run has one label, and its name goes unsaid.
+Groups = dict[str, list[History]]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    style: int  # the same label keeps its colour in every chart
+    runs: Sequence[History]
+    metric: str
+
+
+@dataclass(frozen=True)
+class Band:
+    x: Floats
+    centre: Floats
+    low: Floats
+    high: Floats
+
+
+def band(x: Floats, y: Floats) -> Band:
+    """The mean of (runs, points) values over runs, within its 95% Student-t interval.
+
+    Beyond MOST_POINTS, neighbours are averaged. The band covers them all, so a spike shows.
+    """
+    centre, radius = y.mean(0), np.zeros(y.shape[1])
+    if len(y) > 1:
+        from scipy.special import stdtrit
+
+        radius = stdtrit(len(y) - 1, 0.975) * y.std(0, ddof=1) / np.sqrt(len(y))
+    edges = np.linspace(0, len(centre), min(len(centre), MOST_POINTS) + 1).round().astype(int)
+    firsts, counts = edges[:-1], np.diff(edges)
+    return Band(
+        np.add.reduceat(x.mean(0), firsts) / counts,
+        np.add.reduceat(centre, firsts) / counts,
+        np.minimum.reduceat(centre - radius, firsts),
+        np.maximum.reduceat(centre + radius, firsts),
+    )
+
+
+def curves(
+    name: str,
+    title: str,
+    lines: Sequence[Line],
+    *,
+    against: str = "round",
+    axis_label: str | None = None,
+    caption: str = "",
+    level: float | None = None,
+) -> list[Chart]:
+    """A chart of the lines that have points, or none. `level` is marked across it."""
+    found = [(line, *points) for line in lines if (points := _points(line, against))]
+    if not found:
+        return []
+    metric = found[0][0].metric
+    values = np.concatenate([y.ravel() for _, _, y in found])
+    percent, positive = metric.endswith("accuracy"), values[values > 0]
+    scale = 100 if percent else 1
+    # A quadratic can be solved exactly, and that zero must not cost it the logarithmic axis.
+    allows_log = not percent and values.min() >= 0 and 2 * len(positive) > len(values)
+    logarithmic = allows_log and positive.max() > _LOG_RANGE * positive.min()
+
+    def draw(axes: Axes) -> Legend:
+        legend, lows = [], []
+        for line, x, y in found:
+            shape = band(x, np.log(y.clip(positive.min())) if logarithmic else y * scale)
+            low, centre, high = (
+                np.exp(v.clip(max=300)) if logarithmic else v.clip(0, 100) if percent else v
+                for v in (shape.low, shape.centre, shape.high)
+            )
+            ink, marker = colour(line.style), "o" if len(centre) < 8 else ""
+            (handle,) = axes.plot(
+                shape.x, centre, color=ink, ls=dashes(line.style), marker=marker, ms=3.5
+            )
+            if (low < high).any():
+                axes.fill_between(shape.x, low, high, color=ink, alpha=0.15, lw=0)
+            legend.append((handle, line.label))
+            lows.append(centre[len(centre) // 12 :].min())
+        if level is not None:
+            legend.append((axes.axhline(level * scale, color=MUTED, lw=1, ls=":"), "target"))
+        if logarithmic:
+            axes.set_yscale("log")
+            label_logarithmic(axes.yaxis)
+        elif percent and len(found[0][2]) > 1:
+            # The first rounds would squeeze the differences between strategies into a sliver.
+            bottom, top = min(lows) - 1, min(axes.dataLim.ymax, 100)
+            axes.set_ylim(max(bottom, -1), top + 0.03 * (top - bottom))
+        elif metric in ("nfe", "local_batches"):
+            axes.set_ylim(0, 1.1 * axes.dataLim.ymax)
+        if against == "round":
+            count_along(axes.xaxis)
+        axes.set(xlabel=AXIS_LABELS[against], ylabel=axis_label or AXIS_LABELS[metric])
+        return [(handle, label) for handle, label in legend if label]
+
+    return [Chart(name, title, caption, draw)]
+
+
+def lines_of(groups: Groups, metric: str) -> list[Line]:
+    return [Line(label, style, runs, metric) for style, (label, runs) in enumerate(groups.items())]
+
+
+def controller_topic(groups: Groups) -> Topic:
+    """Disagreement, and whatever else the strategies and the schedule logged."""
+    caption = "How far the clients' models lie from their mean after local training."
+    lines = lines_of(groups, "disagreement")
+    charts = curves("disagreement", "Disagreement", lines, caption=caption)
+    logged = dict.fromkeys(name for runs in groups.values() for run in runs for name in run)
+    signals = [name for name in logged if name not in _NOT_SIGNALS]
+    stems: set[str] = set()
+    for index, signal in enumerate(signals[:_MOST_SIGNALS]):
+        stem = re.sub(r"[^a-z0-9]+", "-", signal.lower())[:40]
+        charts += curves(
+            f"signal-{stem}" if stem not in stems else f"signal_{index}",
+            f"Signal: {signal}",
+            lines_of(groups, signal),
+            axis_label=short(signal),
+            caption=_SIGNAL_CAPTIONS.get(signal, ""),
+        )
+        stems.add(stem)
+    more = signals[_MOST_SIGNALS:]
+    notes = [f"metrics.jsonl also holds {', '.join(more)}."] if more else []
+    return Topic("Controller", charts, notes=notes)
+
+
+def cost_topic(groups: Groups, metric: str, level: float | None = None) -> Topic:
+    """`metric` against every cost that the runs recorded, and the solver's work."""
+    charts = []
+    for cost, (name, title) in _COSTS.items():
+        charts += curves(name, title, lines_of(groups, metric), against=cost, level=level)
+    if any(np.nansum(run.get("nfe", 0)) for runs in groups.values() for run in runs):
+        caption = "Forward evaluations of the vector field by all clients. A batch counts once."
+        charts += curves("solver-cost", "Solver cost", lines_of(groups, "nfe"), caption=caption)
+    else:
+        charts += curves("local-work", "Local work", lines_of(groups, "local_batches"))
+    return Topic("Cost", charts)
+
+
+def _points(line: Line, against: str) -> tuple[Floats, Floats] | None:
+    """x and y, each (runs, points), at the rounds where every run has both."""
+    runs = [run for run in line.runs if against in run and line.metric in run]
+    if not runs:
+        return None
+    rounds = min(len(run[against]) for run in runs)
+    x, y = (np.stack([run[name][:rounds] for run in runs]) for name in (against, line.metric))
+    known = np.isfinite(x + y).all(0)
+    # A strategy that sends nothing has no curve against traffic.
+    return (x[:, known], y[:, known]) if x[:, known].any() else None
