@@ -19,7 +19,7 @@ HEIGHT, WIDTH = 4, 2  # eight sums hide the latency of a multiply-add, and fit a
 
 def dots_are_faster(k: int, n: int) -> bool:
     """Compares the cycles for HEIGHT rows of a product, at two multiply-adds a cycle."""
-    overhead = 26  # of a tile, mostly for the sums across lanes
+    overhead = 22  # of a tile, mostly for the sums across lanes
     dots = -(-n // WIDTH) * (HEIGHT * WIDTH * padded(k) / LANES / 2 + overhead)
     return dots < HEIGHT * k * padded(n) / LANES / 2
 
