@@ -25,7 +25,7 @@ from fedens.control.penalty import PenaltyControl, per_round
 from fedens.control.turnpike import fit_turnpike, linear_turnpike
 from fedens.randomness import keyed_generator
 
-SLACK = 2  # for caches, and for noise
+SLACK = 3  # for caches and noise; one power too many would cost a factor of 10
 SHORT, BATCHED = Training(epochs=3), Training(epochs=1, batch_size=256)
 SANODE = make_flow(2, 100, timed=True, horizon=5, solver="euler", steps=100)
 LAYERED = make_flow(2, 16, layers=4, activation="tanh", steps=12)

@@ -17,7 +17,7 @@ def make(full):
     layers = switches(model) + 1
     # Three layers make one push; in between, the points are flung far out and back.
     pushes = path[::3]
-    figure, axes = panels(1, 4, size=(2.7, 2.9), sharex=True, sharey=True)
+    figure, axes = panels(1, 4, size=(2.7, 2.9), sharex=True)
     shown = np.linspace(0, len(pushes) - 1, 4).round().astype(int)
     for panel, before, now in zip(axes, [0, *shown[:-1]], shown, strict=True):
         panel.plot(*pushes[before : now + 1].transpose(2, 0, 1), color="0.7", lw=1, zorder=0)

@@ -22,7 +22,7 @@ def make(full):
 
     axis = np.linspace(-3, 3, 150)
     points = np.dstack(np.meshgrid(axis, axis)).reshape(-1, 2)
-    figure, axes = panels(1, 4, size=(2.7, 2.9), sharex=True, sharey=True)
+    figure, axes = panels(1, 4, size=(2.7, 3.1), sharex=True, sharey=True)
     for panel, time in zip(axes, (0, 1, 2), strict=False):
         values = transport.density(flow, points, multivariate_normal([0, 0]).pdf, time)
         panel.imshow(values.reshape(150, 150), extent=(-3, 3, -3, 3), origin="lower", cmap="Blues")

@@ -8,13 +8,13 @@ from fedens.control.flows import make_flow
 from fedens.control.tracking import fit_endpoints
 from fedens.randomness import keyed_generator
 
-NEURONS = [16, 32, 64, 128, 256]
+NEURONS = [16, 64, 256]
 
 
 def final_error(neurons, layers, seed, epochs):
-    starts, targets = keyed_generator(seed, "pairs").normal(size=(2, 16, 2))
-    flow = make_flow(2, neurons // layers, layers=layers, solver="midpoint", steps=16, seed=seed)
-    trainings = [Training(epochs=epochs, lr=lr) for lr in (0.03, 0.1)]
+    starts, targets = keyed_generator(seed, "pairs").normal(size=(2, 16, 3))
+    flow = make_flow(3, neurons // layers, layers=layers, solver="midpoint", steps=16, seed=seed)
+    trainings = [Training(epochs=epochs, lr=lr) for lr in (0.01, 0.03, 0.1)]
     return min(fit_endpoints(flow, starts, targets, each).losses[-1] for each in trainings)
 
 

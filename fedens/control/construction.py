@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fedens.control import checks
-from fedens.control.checks import Array, Data
+from fedens.control.checks import Array, Data, Indices
 from fedens.control.flows import make_flow, perceptrons
 from fedens.errors import InputError
 from fedens.models.classifier import Affine, NeuralODE
@@ -151,7 +151,7 @@ def _shear(a: Array, levels: Array, moves: Array, width: int) -> Neurons:
 
 def _clearest_hyperplane(
     waiting: Array, staying: Array, rng: np.random.Generator
-) -> tuple[Array, Array, float, float]:
+) -> tuple[Indices, Array, float, float]:
     """A group of `waiting`, a hyperplane a·x + b = 0 through it, and half the gap to the rest."""
     dim = waiting.shape[1]
     size = min(dim, len(waiting))

@@ -58,7 +58,10 @@ class LeastSquaresFlow:
                 f"Gradient descent does not converge with step {step:g}: the largest curvature "
                 f"is {self.curvature:g}. Take a step below {2 / self.curvature:g}."
             )
-        left = (1 - step * self._curvatures) ** np.arange(steps + 1)[:, None]
+        factors, k = 1 - step * self._curvatures, np.arange(steps + 1)[:, None]
+        # Powers that underflow are slow to compute, and those below e⁻⁵⁰ change nothing.
+        matters = k * (1 - np.abs(factors)) < 50
+        left = np.power(factors, k, out=np.zeros(matters.shape), where=matters)
         return self.start + (1 - left) @ self._moves
 
 
@@ -105,7 +108,9 @@ def stability(loss: Loss, equilibrium: Data, tolerance: float = 1e-6) -> Stabili
     checks.positive(tolerance=tolerance)
     theta = checks.finite("equilibrium", equilibrium, "parameters")
     hessian = torch.autograd.functional.hessian(loss, torch.from_numpy(theta))
-    curvatures = np.linalg.eigvalsh(checks.finite_of_any_shape("The Hessian", hessian))
+    curvatures = np.linalg.eigvalsh(checks.finite_of_any_shape("The Hessian", hessian)).astype(
+        float
+    )
     zero = tolerance * max(np.abs(curvatures).max(), 1.0)
     slope = np.linalg.norm(_gradient(loss, theta))
     if not slope <= zero:

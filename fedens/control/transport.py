@@ -211,7 +211,7 @@ def _step(s: Tensor, steepness: Tensor) -> Tensor:
     """1[s > 0], with the gradient of a smoothed step.
 
     The density jumps at s = 0. The step's own gradient, zero, would hide what moving that edge
-    does to the likelihood, and training would then push every edge the wrong way.
+    does to the likelihood.
     """
     step = (s > 0).to(s.dtype)
     if not s.requires_grad:

@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from fedens.control.construction import classify, interpolate, replay, switches
+from fedens.data.rows import Task
 from fedens.errors import InputError
+from fedens.models.catalogue import build_model
 from fedens.models.flow import Flow
+from fedens.models.settings import ModelSettings
 
 SQUARE = [(0, 0), (1, 1), (0, 1), (1, 0)]
 
@@ -56,6 +59,13 @@ def test_every_point_is_classified_within_the_bound(ones, zeros, dim):
     model = classify(points, labels, horizon=2)
     assert switches(model) == 3 * math.ceil(min(ones, zeros) / dim) - 1
     assert (replay(model, points).argmax(axis=1) == labels).all()
+
+
+def test_a_construction_is_the_catalogues_node_model():
+    settings = ModelSettings(name="node", encoder="none", width=1, layers=3, solver="euler")
+    node = build_model(settings, Task("classification", (2,), (2,)), seed=0).double()
+    node.load_state_dict(classify(SQUARE, [0, 0, 1, 1]).state_dict())
+    assert replay(node, SQUARE).argmax(axis=1).tolist() == [0, 0, 1, 1]
 
 
 def test_repeated_rows_of_one_class_count_once():

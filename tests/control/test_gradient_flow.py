@@ -50,7 +50,7 @@ def test_directions_that_the_data_cannot_see_stay_where_they_start():
 
 def test_the_euler_scheme_is_gradient_descent():
     theta = np.zeros(5)
-    for iterate in FLOW.descend(0.08, 30):
+    for iterate in FLOW.descend(0.08, 300):
         assert iterate == pytest.approx(theta)
         theta = theta - 0.08 * FLOW.features.T @ (FLOW.features @ theta - FLOW.targets)
 

@@ -43,7 +43,7 @@ def test_many_tokens_follow_the_formula():
 
 
 def test_updates_group_only_after_centring_and_pca():
-    truth = np.repeat(np.arange(3), 10)
+    truth, found = np.repeat(np.arange(3), 10), []
     for seed in range(20):
         rng = np.random.default_rng(seed)
         centres = rng.normal(size=(3, 1000))
@@ -51,7 +51,10 @@ def test_updates_group_only_after_centring_and_pca():
         updates = centres[truth] + 0.03 * rng.normal(size=(30, 1000))
         assert len(set(cluster(updates).labels)) == 30
         groups = group_updates(updates + 5)
-        assert len(set(zip(groups, truth, strict=True))) == len(set(groups)) <= 5
+        assert len(set(zip(groups, truth, strict=True))) == len(set(groups))
+        found.append(len(set(groups)))
+    assert max(found) <= 4
+    assert found.count(3) >= 14
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_log_det_is_that_of_the_flows_jacobian(width, activation, timed, toleran
     [
         {"width": 1, "layers": 8},
         {"width": 8, "activation": "tanh", "steps": 1},
-        {"width": 4, "steps": 1},
+        {"width": 16, "steps": 1},
     ],
 )
 def test_a_fitted_density_has_mass_one_and_matches_its_samples(options):
