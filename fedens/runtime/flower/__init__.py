@@ -3,13 +3,14 @@
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
-from unittest import mock
+
+from fedens.runtime.environment import environment
 
 if TYPE_CHECKING:
     from fedens.federation.driver import Session
 
 # Flower reads the switch once, at import. A user who has set it keeps that choice.
-with mock.patch.dict(os.environ, {"FLWR_TELEMETRY_ENABLED": "0"} | dict(os.environ)):
+with environment(FLWR_TELEMETRY_ENABLED=os.environ.get("FLWR_TELEMETRY_ENABLED", "0")):
     importlib.import_module("flwr")
 
 

@@ -1,0 +1,29 @@
+"""The Ray actor that holds workers. It loads torch only once it has the driver's settings."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+OWNERS_HOME = "FEDENS_OWNERS_HOME"  # a private Ray runs with another HOME
+
+Answer = Callable[[bytes], bytes]
+
+
+class Host:
+    """Workers by number, each as a function from an encoded call to its encoded reply."""
+
+    def __init__(self, import_paths: list[str]) -> None:
+        if home := os.environ.pop(OWNERS_HOME, None):
+            os.environ["HOME"] = home
+        sys.path += [path for path in import_paths if path not in sys.path]
+        self.workers: dict[int, Answer] = {}
+
+    def ping(self) -> None:
+        """Returns once the host has started, and has ended all earlier calls."""
+
+    def answer(self, worker: int, call: bytes) -> bytes:
+        return self.workers[worker](call)
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self, *arguments)
