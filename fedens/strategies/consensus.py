@@ -73,15 +73,15 @@ class Consensus(Strategy):
     min_gain = max_gain = 1 it is FedAvg.
     """
 
-    proximal: Annotated[PerRound, Search(1e-3, 0.1, log=True)] = 0.01
+    proximal: PerRound = 0.01
     correction: Annotated[float, Field(ge=0, le=1), Search(0.3, 1.0)] = 1.0
-    observer_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
-    retention: Annotated[float, Field(ge=0, le=1)] = 0.99
+    observer_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
+    retention: Annotated[float, Field(ge=0, le=1)] = 0.995
     equaliser: Annotated[float, Field(ge=0), Search(0.8, 2.5)] = 1.2
     momentum: Annotated[float, Field(ge=0, lt=1), Search(0.3, 0.9)] = 0.7
     lookahead: Annotated[float, Field(ge=0)] = 1.0
     min_gain: Annotated[float, Field(gt=0)] = 1.0
-    max_gain: Annotated[float, Field(gt=0), Search(1.0, 8.0, log=True)] = 4.0
+    max_gain: Annotated[float, Field(gt=0), Search(1.0, 12.0, log=True)] = 6.0
     output_filter: OutputFilterSetting = 0.9
 
     @model_validator(mode="after")
