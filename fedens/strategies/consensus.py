@@ -93,6 +93,17 @@ class Consensus(Strategy):
             )
         return self
 
+    def linearised(self) -> tuple[Strategy, list[str]]:
+        left_out = []
+        if self.equaliser:
+            left_out.append("The equaliser, which is nonlinear. It raises weak directions' gain.")
+        if self.max_gain > self.min_gain:
+            left_out.append(
+                f"The scheduled gain. It is held at min_gain = {self.min_gain:g}, and in a run "
+                f"rises up to {self.max_gain:g} while the clients disagree."
+            )
+        return self.model_copy(update={"equaliser": 0.0, "max_gain": self.min_gain}), left_out
+
     def client_rule(self, ensemble: Ensemble) -> ClientRule:
         if not self._observes(ensemble):
             return Proximal(self.proximal)

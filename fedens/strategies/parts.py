@@ -110,6 +110,10 @@ class Strategy(Section):
         """The keys of `[local]` that define this strategy, and so replace the experiment's."""
         return {}
 
+    def linearised(self) -> tuple["Strategy", list[str]]:
+        """For `fedens.stability`: this without its nonlinear parts, and a sentence on each."""
+        return self, []
+
     def client_rule(self, ensemble: Ensemble) -> ClientRule:
         return ClientRule()
 
