@@ -4,7 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedens.api import Run, catalogue, inspect, load, report, resume, run
+    from fedens.api import (
+        Compared,
+        Run,
+        catalogue,
+        compare,
+        inspect,
+        load,
+        report,
+        resume,
+        run,
+        stability,
+    )
     from fedens.errors import DivergedError, InputError, RunError
     from fedens.settings import Search
     from fedens.strategies.cohort import Cohort
@@ -24,6 +35,7 @@ __all__ = [
     "ClientRule",
     "ClientUpdate",
     "Cohort",
+    "Compared",
     "DivergedError",
     "Ensemble",
     "InputError",
@@ -35,11 +47,13 @@ __all__ = [
     "Strategy",
     "Tally",
     "catalogue",
+    "compare",
     "inspect",
     "load",
     "report",
     "resume",
     "run",
+    "stability",
 ]
 
 # Names are imported on first use, so that `fedens --help` does not wait for torch.

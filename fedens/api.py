@@ -7,11 +7,15 @@ top-level or short key (`rounds=20`, `clients=100`), or an object for `data`, `m
 
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from fedens import data as sources
+from fedens.analysis.comparison import Comparison
+from fedens.analysis.stability import Stability, analyse
+from fedens.analysis.variants import Choices
 from fedens.federation.experiment import RuntimeSettings
 from fedens.federation.folder import RunFolder, new_folder
 from fedens.federation.job import Job, ModelSource
@@ -42,6 +46,19 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each round."""
         return RunFolder(self.folder).read_metrics()
+
+
+@dataclass(frozen=True)
+class Compared:
+    """A finished comparison."""
+
+    folder: Path
+    record: Comparison
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The record as `comparison.json` holds it."""
+        return self.record.model_dump(mode="json")
 
 
 def run(
@@ -80,6 +97,41 @@ def resume(
     return _reported(job, Run(place.path, launch.resume(job, place, request.data, watchers)))
 
 
+def compare(
+    config: Config = None,
+    *,
+    strategies: Choices | None = None,
+    seeds: int = 5,
+    tune: int = 0,
+    target: float | None = None,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    out: PathLike | None = None,
+    **settings: Any,
+) -> Compared:
+    """Run each strategy on the same `seeds` seeds, after `tune` trials on validation rows.
+
+    `strategies` are names, labels of `[compare]` tables or objects, in a list or a dict by label.
+    The first is the baseline. `sweep` gives values by dotted key, and `target` a test accuracy.
+    Runs that an earlier comparison left in `out` are reused if nothing about them has changed.
+    """
+    from fedens.analysis.compare import compare  # which imports SciPy
+
+    request = Request.of(config, settings)
+    folder = RunFolder(Path(out) if out else new_folder("compare")).path
+    record = compare(
+        request,
+        folder,
+        strategies=strategies,
+        seeds=seeds,
+        trials=tune,
+        target=target,
+        sweep=sweep or {},
+    )
+    if request.job().experiment.output.report:
+        report(folder, model=request.model, trust_code=True)
+    return Compared(folder, record)
+
+
 def report(
     folder: PathLike, *, model: ModelSource | str | None = None, trust_code: bool = False
 ) -> Path:
@@ -99,6 +151,15 @@ def inspect(config: Config = None, **settings: Any) -> dict[str, Any]:
     return sources.load(
         experiment.data, experiment.partition, experiment.seed, request.data
     ).summary()
+
+
+def stability(config: Config = None, **settings: Any) -> Stability:
+    """The poles, gain margin and predicted rate of a round, on the clients' measured curvature.
+
+    Raises InputError for a strategy whose round has no linear part to speak of.
+    """
+    request = Request.of(config, settings)
+    return analyse(request.job(), request.data)
 
 
 def load(

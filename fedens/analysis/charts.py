@@ -21,7 +21,6 @@ COLOURS = (
     *("#b8a000", "#ee3377", "#33bbee", "#7a5230", "#778088"),
 )
 _DASHES = ("-", "--", ":", "-.")
-_WIDTH = 4.6  # inches: at a phone's width, the text is still legible
 _LEGEND_LETTERS, _LEGEND_ROW_HEIGHT = 62, 0.19
 _STYLE: Any = {
     "font.size": 9.5,
@@ -70,6 +69,7 @@ class Chart:
     caption: str
     draw: Callable[[Axes], Legend | None]
     height: float = 2.9  # inches, without the legend
+    width: float = 4.6  # shrunk to a phone's width, the text is still legible
 
     def render(self, formats: Sequence[str]) -> dict[str, bytes]:
         """The content of a file in each of `formats`: svg, pdf or png."""
@@ -77,7 +77,7 @@ class Chart:
             warnings.filterwarnings("ignore", r"Glyph \d+")
             matplotlib.rcdefaults()
             matplotlib.rcParams.update(_STYLE)
-            figure = Figure((_WIDTH, self.height), layout="constrained")
+            figure = Figure((self.width, self.height), layout="constrained")
             if legend := self.draw(figure.add_subplot()):
                 _add_legend(figure, legend)
             files = {}

@@ -5,10 +5,10 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from fedens.cli import describe, predict, report, train
+from fedens.cli import compare, describe, predict, report, stability, train
 from fedens.errors import InputError, RunError
 
-COMMANDS = (train, predict, report, describe)
+COMMANDS = (train, compare, predict, report, stability, describe)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,88 @@
+"""The poles and the gain margin of a linear round."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedens.analysis.stability.curvature import Floats
+
+Poles = NDArray[np.complex128]
+Mask = NDArray[np.bool_]
+
+GAIN_RANGE = 1e-4, 1e6
+_GAIN_STEP = 1.25
+_KRYLOV_BLOCKS = 6
+# The matrices come from float32 rounds, and so are right to about 1e-7.
+_UNEXCITED, _INVARIANT, _ROUNDING = 3e-6, 1e-4, 1e-5
+
+
+@dataclass(frozen=True)
+class LinearRound:
+    """x⁺ = A(g)·x + B(g)·o along each direction, from x = start·(the initial model).
+
+    x lists the server's vectors and each client's, o the clients' optima, and g multiplies the
+    update that the server's rule receives. A(g) = A[0] + g·(A[1] − A[0]), and likewise B.
+    """
+
+    A: Floats  # (2, directions, states, states)
+    B: Floats  # (2, directions, states, clients)
+    start: Floats  # (directions, states)
+    looped: Mask  # the states that act on training
+    reported: Mask  # those, and the ones that act only on the reported model
+
+    def poles(self, gain: float = 1.0, among: Mask | None = None) -> list[Poles]:
+        """For each direction, the poles that a run can excite; by default those of the loop."""
+        kept = self.looped if among is None else among
+        A, B = (pair[0] + gain * (pair[1] - pair[0]) for pair in (self.A, self.B))
+        inputs = np.concatenate([B, self.start[..., None]], axis=2)[:, kept]
+        return list(map(excited_poles, A[:, kept][:, :, kept], inputs))
+
+    def radius(self, gain: float = 1.0, among: Mask | None = None) -> float:
+        return float(np.abs(np.concatenate(self.poles(gain, among))).max(initial=0))
+
+    def gain_margin(self) -> float | None:
+        """The gain nearest to 1 at which a pole crosses the unit circle, upwards if 1 is stable.
+
+        None if no gain in GAIN_RANGE makes the loop diverge, and 0 if none makes it stable.
+        """
+        from scipy.optimize import brentq
+
+        def excess(gain: float) -> float:
+            return self.radius(gain) - 1 - _ROUNDING / 10
+
+        diverges, gain = excess(1.0) > 0, 1.0
+        while GAIN_RANGE[0] < gain < GAIN_RANGE[1]:
+            previous, gain = gain, gain / _GAIN_STEP if diverges else gain * _GAIN_STEP
+            if (excess(gain) > 0) != diverges:
+                return float(brentq(excess, previous, gain, rtol=1e-6))
+        return 0.0 if diverges else None
+
+
+def excited_poles(A: Floats, inputs: Floats) -> Poles:
+    """The eigenvalues of A, without the modes that no column of `inputs` can reach.
+
+    SCAFFOLD's c̄ − mean cᵢ is such a mode. It starts at 0 and stays there, so its pole at 1 says
+    nothing about a run. One outside the unit circle is kept, because rounding does excite it.
+    """
+    blocks = [_unit_columns(inputs)]
+    for _ in range(_KRYLOV_BLOCKS):
+        blocks.append(_unit_columns(A @ blocks[-1]))
+    reach = np.concatenate(blocks, axis=1)
+    # States differ in units: a gradient is a step divided by the rate.
+    scales = np.linalg.norm(reach, axis=1, keepdims=True)
+    scales = np.where(scales > 0, scales.clip(_INVARIANT * scales.max(initial=0)), 1.0)
+    A, reach = A * scales.T / scales, reach / scales
+    strengths, vectors = np.linalg.eigh(reach @ reach.T)
+    reached = strengths > _UNEXCITED**2 * strengths.max(initial=0)
+    seen, hidden = vectors[:, reached], vectors[:, ~reached]
+    if np.abs(hidden.T @ A @ seen).max(initial=0) > _INVARIANT * np.abs(A).max(initial=0):
+        return np.linalg.eigvals(A).astype(complex)  # those modes are excited, if weakly
+    latent = np.linalg.eigvals(hidden.T @ A @ hidden)
+    growing = latent[np.abs(latent) > 1 + 10 * _INVARIANT]
+    return np.concatenate([np.linalg.eigvals(seen.T @ A @ seen), growing]).astype(complex)
+
+
+def _unit_columns(matrix: Floats) -> Floats:
+    norms = np.linalg.norm(matrix, axis=0)
+    return matrix / np.where(norms > 0, norms, 1.0)
