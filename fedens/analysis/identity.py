@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import fedens
-from fedens.data import Population
 from fedens.federation.job import Job
 from fedens.federation.results import versions
 
 
-def work_name(label: str, job: Job, population: Population, *more: Any) -> str:
+def work_name(label: str, job: Job, fingerprint: str, *more: Any) -> str:
     """A file name: the label's plain characters, and a hash of the settings, data and code."""
     # Nothing can tell whether an object from Python still does what it did.
     token = secrets.token_hex() if job.given_model is not None or job.given_strategy else None
@@ -26,7 +25,7 @@ def work_name(label: str, job: Job, population: Population, *more: Any) -> str:
         runtime.device,
         runtime.backend,
     ]
-    facts += [population.fingerprint, _own_code(), versions(), token, *more]
+    facts += [fingerprint, _own_code(), versions(), token, *more]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')[-40:] or 'run'}-{digest[:12]}"
 

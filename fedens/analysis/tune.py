@@ -54,7 +54,8 @@ def tune(
         space = search_space(server.job, server.learner.task, variant.pinned)
         targets = targets if server.learner.task.kind == "classification" else ()
 
-    file = folder / f"{work_name(label, job, population, list(targets), list(space))}.json"
+    name = work_name(label, job, population.fingerprint, list(targets), list(space))
+    file = folder / f"{name}.json"
     done = _read(file)[:trials]
     while len(done) < trials:
         settings = _suggest(space, done, seed) if done else {}

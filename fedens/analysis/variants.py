@@ -121,11 +121,13 @@ def _variant(base: Request, choice: Choice, defined: dict[str, Tables]) -> Varia
     )
 
     # The file's `[strategy]` belongs to the strategy that it names. Only the keys that all
-    # strategies have pass to the others, so that they are compared on equal terms.
+    # strategies have pass to the others, so that they are compared on equal terms. That goes for
+    # the default strategy's output filter too.
     table = base.tables.get("strategy", {})
-    shared = {key: value for key, value in table.items() if key in Strategy.model_fields}
+    shared = {"output_filter": STRATEGIES[DEFAULT_STRATEGY]().output_filter}
+    shared |= {key: value for key, value in table.items() if key in Strategy.model_fields}
     name = own.get("strategy", {}).get("name", _named(base))
-    table = (table if name == _named(base) else shared) | {"name": name}
+    table = shared | (table if name == _named(base) else {}) | {"name": name}
     variant = Variant(
         replace(base, tables=base.tables | {"strategy": table}, strategy=given), pinned
     )

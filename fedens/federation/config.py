@@ -47,6 +47,9 @@ def anchor(tables: Tables, base: Path) -> Tables:
         paths = {key: data[key] for key in ("source", "folder") if key in data}
         anchored = validate(DataSettings, paths, "data").absolute(base)
         tables["data"] = data | anchored.model_dump(include=set(paths))
+    if isinstance(labels := tables.get("compare"), dict):
+        own = {label: anchor(v, base) for label, v in labels.items() if isinstance(v, dict)}
+        tables["compare"] = labels | own
     return tables
 
 

@@ -1,0 +1,98 @@
+"""From the runs of a comparison to the entries of its record."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from fedens.analysis.comparison import Entry, Estimate, Metric, Tuning
+from fedens.analysis.runs import Outcome
+from fedens.analysis.statistics import differences, estimate, paired
+from fedens.federation.config import Tables, flattened
+from fedens.strategies.parts import Strategy
+
+ByClient = dict[str, list[float | None]]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One label's runs, by seed."""
+
+    settings: Tables
+    tuning: Tuning | None
+    folders: list[str]
+    fingerprints: list[str]  # of the data as dealt to the clients
+    natural: bool  # whether a client's name means the same site under every seed
+    outcomes: list[Outcome]
+
+    def values(self, key: str) -> list[Any]:
+        return [outcome.summary.get(key) for outcome in self.outcomes]
+
+
+def entries_of(labels: dict[str, Series], seeds: list[int], metric: Metric) -> dict[str, Entry]:
+    """The first label is the baseline."""
+    baseline, *others = scores = {label: own.values(metric) for label, own in labels.items()}
+    gaps = differences({label: scores[label] for label in others}, scores[baseline])
+    solo = next(
+        (own for own in labels.values() if own.settings["strategy"]["name"] == "solo"), None
+    )
+    entries = {}
+    for label, own in labels.items():
+        reached = [outcome.to_target for outcome in own.outcomes]
+        totals = [outcome.total for outcome in own.outcomes]
+        per_client, gains = _beside(solo, own, seeds, metric)
+        entries[label] = Entry(
+            strategy=own.settings["strategy"]["name"],
+            settings=own.settings,
+            tuning=own.tuning,
+            runs=own.folders,
+            failures=[outcome.failure for outcome in own.outcomes],
+            test_accuracy=own.values("test_accuracy"),
+            scores=scores[label],
+            score=estimate(scores[label]),
+            difference=gaps.get(label),
+            rounds_to_target=[cost.rounds if cost else None for cost in reached],
+            bytes_to_target=[cost.bytes if cost else None for cost in reached],
+            seconds_to_target=[cost.seconds if cost else None for cost in reached],
+            total_bytes=[cost.bytes if cost else None for cost in totals],
+            total_seconds=[cost.seconds if cost else None for cost in totals],
+            per_client=per_client,
+            gain_over_solo=gains,
+        )
+    return entries
+
+
+def differing_settings(labels: dict[str, Series]) -> dict[str, dict[str, Any]]:
+    """Key → label → value, for each setting that all strategies have and that is not the same."""
+    shared = {}
+    for label, own in labels.items():
+        strategy = {key: own.settings["strategy"].get(key) for key in Strategy.model_fields}
+        shared[label] = flattened(own.settings | {"strategy": strategy, "given": {}})
+    keys = dict.fromkeys(key for settings in shared.values() for key in settings)
+    by_key = {key: {label: settings.get(key) for label, settings in shared.items()} for key in keys}
+    return {key: values for key, values in by_key.items() if not _all_equal([*values.values()])}
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return values.count(values[0]) == len(values)
+
+
+def _beside(
+    solo: Series | None, own: Series, seeds: list[int], metric: Metric
+) -> tuple[dict[str, Estimate], dict[str, Estimate]]:
+    """Each client's score, and its gain over training alone on the same rows."""
+    if solo is None or own.fingerprints != solo.fingerprints:
+        return {}, {}
+    alone, joined = _by_client(solo, seeds, metric), _by_client(own, seeds, metric)
+    scores = {name: found for name, values in joined.items() if (found := estimate(values))}
+    gains = {name: paired(joined[name], alone[name]) for name in joined if name in alone}
+    return scores, {name: gain for name, gain in gains.items() if gain and own is not solo}
+
+
+def _by_client(own: Series, seeds: list[int], metric: Metric) -> ByClient:
+    found: ByClient = defaultdict(lambda: [None] * len(seeds))
+    for index, (seed, clients) in enumerate(zip(seeds, own.values("per_client"), strict=True)):
+        for name, scores in (clients or {}).items():
+            # A simulated partition deals other rows to the same name under another seed.
+            key = name if own.natural or len(seeds) == 1 else f"{name} (seed {seed})"
+            found[key][index] = scores.get(metric.removeprefix("test_"))
+    return dict(sorted(found.items()))
