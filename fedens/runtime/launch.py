@@ -4,7 +4,7 @@ import importlib
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -27,11 +27,20 @@ BACKENDS = {
     "flower": "fedens.runtime.flower",
 }
 
+Launcher = Callable[[Session], dict[str, Any]]
+
 
 def start(
-    job: Job, folder: RunFolder, data: Any = None, watchers: Sequence[Watcher] = ()
+    job: Job,
+    folder: RunFolder,
+    data: Any = None,
+    watchers: Sequence[Watcher] = (),
+    launcher: Launcher | None = None,
 ) -> dict[str, Any]:
-    """Run `job` in an empty folder. `data` is a source in memory."""
+    """Run `job` in an empty folder. `data` is a source in memory.
+
+    `launcher` stands in for the backend's `launch`, where a runtime has started us instead.
+    """
     folder.require_empty()
     session = _session(job, folder, data, watchers)
     assert session.population
@@ -41,7 +50,7 @@ def start(
             session = replace(session, job=session.job.with_code_in(folder.code))
         folder.write_experiment(session.job)
         try:
-            return _launch(session)
+            return _launch(session, launcher)
         except InputError:
             if not folder.checkpoint.exists():
                 folder.discard()
@@ -74,12 +83,12 @@ def _session(job: Job, folder: RunFolder, data: Any, watchers: Sequence[Watcher]
     return replace(session, job=job.with_settings(resolved), population=population)
 
 
-def _launch(session: Session) -> dict[str, Any]:
+def _launch(session: Session, launcher: Launcher | None = None) -> dict[str, Any]:
     assert session.population
     _describe_data(session.population, session.folder)
     backend = importlib.import_module(BACKENDS[session.job.experiment.runtime.backend])
     with deferring_signals(session.interrupted):
-        summary: dict[str, Any] = backend.launch(session)
+        summary: dict[str, Any] = (launcher or backend.launch)(session)
     return summary
 
 
