@@ -27,3 +27,16 @@ class Host:
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self, *arguments)
+
+
+class Directory:
+    """Where each worker is, for callers in other processes than the driver's."""
+
+    def __init__(self) -> None:
+        self._hosts: dict[int, Any] = {}
+
+    def update(self, hosts: dict[int, Any]) -> None:
+        self._hosts.update(hosts)
+
+    def host_of(self, worker: int) -> Any:
+        return self._hosts[worker]

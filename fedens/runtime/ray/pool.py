@@ -28,7 +28,7 @@ from fedens.runtime.ray.shipping import install, pack_job
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60.0  # for a host's process to start
-_LOAD_SECONDS = 300.0  # to import torch and take the rows, however short runtime.deadline is
+LOAD_SECONDS = 300.0  # to import torch and take the rows, however short runtime.deadline is
 _VACANCY_SECONDS = 10.0  # Ray reports a freed core with some delay
 
 
@@ -186,7 +186,7 @@ class Pool:
                 actor: actor.handle.apply.remote(install, self._job, shards.pop(actor))
                 for actor in list(shards)
             }
-            for reply in self._keep(pending, max(self.deadline, _LOAD_SECONDS)):
+            for reply in self._keep(pending, max(self.deadline, LOAD_SECONDS)):
                 decode(reply)
 
     def _homeless(self) -> list[int]:

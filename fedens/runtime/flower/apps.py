@@ -1,0 +1,113 @@
+"""The apps that `flwr run .` names: one experiment, in Flower's stock simulation runtime.
+
+That runtime hands a node's message to any idle actor. So the ClientApp passes each call on to the
+actor that holds the node's clients, and rows and state stay where they are.
+"""
+
+import logging
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.common.constant import NUM_PARTITIONS_KEY, PARTITION_ID_KEY
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.exit import add_exit_handler
+
+from fedens.errors import InputError, RunError
+from fedens.federation.driver import Session, drive
+from fedens.federation.folder import RunFolder, new_folder
+from fedens.federation.request import Request
+from fedens.federation.watchers import ProgressBar
+from fedens.runtime import launch
+from fedens.runtime.flower.simulation import SimulatedNodes, client_app_of
+from fedens.runtime.ray.connection import private_ray
+from fedens.runtime.ray.host import Directory
+from fedens.runtime.ray.pool import LOAD_SECONDS, Pool
+
+log = logging.getLogger("fedens")
+
+_DIRECTORY = "fedens-directory"
+_IS_SIMULATION = "flwr.simulation.app" in sys.modules
+
+# Flower imports the apps just before it would start a Ray that listens on every interface and
+# calls the outside. It takes one that is running instead. Ray ends with the thread that starts it.
+if _IS_SIMULATION and not ray.is_initialized():
+    _ray, _starter = ExitStack(), ThreadPoolExecutor(1)
+    _starter.submit(_ray.enter_context, private_ray()).result()
+    add_exit_handler(_ray.close)
+
+
+def _pass_on(worker: int, call: bytes) -> bytes:
+    host = ray.get(ray.get_actor(_DIRECTORY).host_of.remote(worker))
+    reply: bytes = ray.get(host.answer.remote(worker, call))
+    return reply
+
+
+client_app = client_app_of(_pass_on)
+server_app = ServerApp()
+
+
+@client_app.query("partition")
+def _tell_partition(message: Message, context: Context) -> Message:
+    return Message(RecordDict({"node": ConfigRecord({**context.node_config})}), reply_to=message)
+
+
+@server_app.main()
+def _main(grid: Grid, context: Context) -> None:
+    if not _IS_SIMULATION:
+        raise InputError("This app is a simulation. For real SuperNodes, run the one in server/.")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    nodes, config = _nodes_by_partition(grid), context.run_config
+    settings = {"backend": "flower", "workers": len(nodes), "rounds": config["rounds"] or None}
+    job = Request.of(str(config["experiment"]) or None, settings).job()
+    if job.experiment.runtime.address:
+        raise InputError("`flwr run` uses this machine. For runtime.address, use `fedens run`.")
+    folder = RunFolder(Path(str(config["out"])) if config["out"] else new_folder("run"))
+    launch.start(job, folder, None, [ProgressBar()], partial(_launch, grid, nodes))
+    log.info(f"Saved in {folder.path.absolute()}")
+
+
+def _nodes_by_partition(grid: Grid) -> list[int]:
+    """Flower starts the ServerApp while it still registers nodes, and only they know how many."""
+    nodes: dict[Any, int] = {}
+    count, limit = 1, time.monotonic() + LOAD_SECONDS
+    while len(nodes) < count:
+        unknown = set(grid.get_node_ids()) - set(nodes.values())
+        questions = [Message(RecordDict(), n, f"{MessageType.QUERY}.partition") for n in unknown]
+        replies = list(grid.send_and_receive(questions, timeout=LOAD_SECONDS))
+        if time.monotonic() > limit or any(reply.has_error() for reply in replies):
+            raise RunError("Flower's simulated nodes did not start. Its log above has the cause.")
+        for reply in replies:
+            config: Any = reply.content["node"]
+            nodes[config[PARTITION_ID_KEY]] = reply.metadata.src_node_id
+            count = config[NUM_PARTITIONS_KEY]
+    return [nodes[partition] for partition in range(count)]
+
+
+class _RelayedNodes(SimulatedNodes):
+    def __init__(self, grid: Grid, node_ids: list[int], pool: Pool) -> None:
+        super().__init__(grid, node_ids, pool)
+        self._directory = ray.remote(num_cpus=0)(Directory).options(name=_DIRECTORY).remote()
+        self._publish()
+
+    def recover(self) -> None:
+        super().recover()
+        self._publish()
+
+    def _publish(self) -> None:
+        hosts = {worker: actor.handle for worker, actor in self.pool.homes.items()}
+        ray.get(self._directory.update.remote(hosts), timeout=LOAD_SECONDS)
+
+
+def _launch(grid: Grid, nodes: list[int], session: Session) -> dict[str, Any]:
+    # Flower's own actors have claimed every core, and only wait for ours.
+    with closing(Pool(session, reserve=False)) as pool:
+        pool.start()
+        return drive(pool.session, _RelayedNodes(grid, nodes[: pool.workers], pool))
