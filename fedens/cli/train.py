@@ -56,8 +56,11 @@ def _result(finished: "fedens.Run") -> dict[str, Any]:
 
 def _show(result: dict[str, Any]) -> None:
     found = [text.format(result[k]) for k, text in _HEADLINES.items() if result.get(k) is not None]
+    took = "" if result["seconds"] is None else f" in {result['seconds']:.1f} s"
     print(
-        f"{result['rounds']} rounds in {result['seconds']:.1f} s. The {result['scored_model']} "
-        f"model of round {result['scored_round']}: {', '.join(found) or 'no test rows'}."
+        f"{result['rounds']} rounds{took}. The {result['scored_model']} "
+        f"model of round {result['scored_round']}: {', '.join(found) or 'no test scores'}."
     )
+    if "epsilon" in result:
+        print(f"Privacy spent: ε = {result['epsilon']:.4g} at δ = {result['delta']:.2g}.")
     print(f"Saved in {result['folder']}")

@@ -1,12 +1,12 @@
 """From an experiment file and overrides to checked settings."""
 
+import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from charset_normalizer import from_bytes
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -27,11 +27,13 @@ def read_tables(path: Path) -> Tables:
         raise InputError(f"There is no experiment file {path}. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is too large for an experiment file. Name data with --data.")
-    text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise InputError(f"{path} is not text. Save it as UTF-8, or name data with --data.")
+    raw = path.read_bytes()
     try:
-        tables = tomllib.loads(str(text))
+        tables = tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not Unicode text. Save it as UTF-8, or name data with --data."
+        ) from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Write each setting as key = value, with text in "

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ from fedens.federation.experiment import available_cores
 from fedens.federation.folder import RunFolder
 from fedens.federation.job import Job
 from fedens.federation.judge import Judge
+from fedens.federation.privacy.ledger import Ledger
 from fedens.federation.results import write_results
-from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.schedules.catalogue import SCHEDULES, Schedule
+from fedens.federation.schedules.private import PrivateRounds
 from fedens.federation.server import Server, diverged
 from fedens.federation.threads import Threads, single_threaded_torch
 from fedens.federation.watchers import Watcher
@@ -66,9 +69,6 @@ class _Driver:
     def __init__(self, session: Session, server: Server, judge: Judge) -> None:
         self.session, self.server, self.judge = session, server, judge
         self.folder, self.experiment = session.folder, server.experiment
-        self.schedule = SCHEDULES[self.experiment.schedule.name](server)
-        self.identity = server.job.identity() | {"the data's fingerprint": self._fingerprint()}
-        self.progress = Progress(self.schedule.init(server.learner.params, server.learner.buffers))
         self.clock_zero = session.started
         self.next_checkpoint = 0.0
         self.stopped_by_watcher = False
@@ -80,6 +80,17 @@ class _Driver:
                 "evaluation.patience needs validation scores. Keep evaluation.every and "
                 "data.validation_fraction above 0."
             )
+        self.identity = server.job.identity()
+        self.schedule: Schedule
+        if self.experiment.privacy:
+            # A fingerprint in the checkpoint would let anybody test a guess at the data.
+            self.schedule = PrivateRounds(
+                server, partial(Ledger.of_run, self.folder, self._fingerprint())
+            )
+        else:
+            self.schedule = SCHEDULES[self.experiment.schedule.name](server)
+            self.identity["the data's fingerprint"] = self._fingerprint()
+        self.progress = Progress(self.schedule.init(server.learner.params, server.learner.buffers))
 
     def run(self) -> dict[str, Any]:
         learner, resumed = self.server.learner, self.folder.checkpoint.exists()
@@ -139,7 +150,8 @@ class _Driver:
             last, _ = self._evaluate(self.progress)
             best = last if last.beats(best) else best
         assert best
-        return write_results(self.folder, self.judge, self.progress, best, self.clock_zero)
+        more = self.schedule.summary(self.progress.state)
+        return write_results(self.folder, self.judge, self.progress, best, self.clock_zero, more)
 
     def _round(self) -> dict[str, Any]:
         began, index = time.perf_counter(), self.progress.rounds
@@ -160,7 +172,8 @@ class _Driver:
         index = progress.rounds - 1
         _require_finite(metrics, index)
         for name, array in progress.state.items():
-            if not math.isfinite(torch.sum(array)):
+            is_new = array is not self.progress.state.get(name)
+            if is_new and not math.isfinite(torch.sum(array)):
                 raise diverged(index, f"the server's {name} is not finite")
         if (loss := metrics.get("train_loss")) is None:
             return progress.loss_limit
@@ -173,7 +186,7 @@ class _Driver:
 
     def _evaluate(self, progress: Progress) -> tuple[Candidate, dict[str, Any]]:
         params, buffers = self.schedule.output(progress.state)
-        found = self.judge.round_scores(params, buffers)
+        found = self.judge.round_scores(params, buffers, progress.clusters)
         _require_finite(found, progress.rounds - 1)
         # Only the last round's personal models are kept, so no earlier round can be chosen.
         loss = None if self.server.learner.is_personal else found.get("val_loss")
@@ -192,13 +205,17 @@ class _Driver:
         )
 
     def _checkpoint_is_due(self) -> bool:
+        # Other nodes may answer a replay, and a private round cannot be released a second way.
+        if self.experiment.privacy and self.server.link.backend.keeps_state:
+            return True
         if every := self.experiment.output.checkpoint_every:
             return self.progress.rounds % every == 0
         return time.perf_counter() >= self.next_checkpoint
 
     def _checkpoint(self) -> None:
         began = time.perf_counter()
-        progress = replace(self.progress, seconds=began - self.clock_zero)
+        seconds = 0.0 if self.experiment.privacy else began - self.clock_zero
+        progress = replace(self.progress, seconds=seconds)
         clients = self.server.export_clients()
         Checkpoint(self.identity, progress, self.folder.sync_metrics(), clients).write(self.folder)
         self.server.link.checkpointed = dict(self.server.link.accepted)

@@ -35,7 +35,7 @@ def evaluate_clients(site: Site, call: Message) -> Message:
         positions = np.flatnonzero(sizes)
         if not len(positions):
             continue
-        outputs, y = _outputs(site, split, positions, call.arrays["model"], call.arrays["buffers"])
+        outputs, y = _outputs(site, split, positions, call.arrays)
         sums |= nest(split, basic_sums(task, outputs, y))
         lengths = sizes[positions].tolist() if call.info["detailed"] else []
         if call.info["detailed"] and task.kind == "classification":
@@ -51,25 +51,38 @@ def evaluate_clients(site: Site, call: Message) -> Message:
     return Message(sums, {"per_client": per_client})
 
 
-def _outputs(
-    site: Site, split: str, positions: Indices, params: Tensor, buffers: Tensor
-) -> tuple[Tensor, Tensor]:
-    learner, rows = site.learner, site.splits[split]
+def _outputs(site: Site, split: str, positions: Indices, sent: Arrays) -> tuple[Tensor, Tensor]:
+    learner, rows, buffers = site.learner, site.splits[split], sent["buffers"]
     x, y = rows.x, rows.y
     if rows.sizes(positions).sum() < len(y):
         spoken_for = np.repeat(site.sizes(split) > 0, np.diff(rows.offsets))
         x, y = x[spoken_for], y[spoken_for]
     # An adaptive solver shares its steps over a batch, which would couple the clients.
     if not learner.is_personal and site.experiment.model.solver in TABLEAUS:
-        return predict(learner, site.threads, x, params, buffers), y
+        return predict(learner, site.threads, x, sent["model"], buffers), y
 
-    def predict_client(position: int) -> Tensor:
-        state = site.store.read(np.array([position]))
-        own = learner.controller.client_rule.personal_models(params, state)
-        span = slice(*rows.offsets[position : position + 2])
-        return learner.trainer.predict(rows.x[span], params if own is None else own[0], buffers)
+    def predict_each(block: Indices) -> Tensor:
+        spans = map(slice, rows.offsets[block].tolist(), rows.offsets[block + 1].tolist())
+        models = zip(spans, own_models(site, block, sent), strict=True)
+        return torch.cat([learner.trainer.predict(rows.x[s], own, buffers) for s, own in models])
 
-    return torch.cat(list(site.threads.map(predict_client, positions.tolist()))), y
+    count = max(-(-len(positions) // site.cohort_limit), min(site.threads.count, len(positions)))
+    return torch.cat(list(site.threads.map(predict_each, np.array_split(positions, count)))), y
+
+
+def own_models(site: Site, positions: Indices, sent: Arrays) -> Tensor:
+    """(clients, size): the model of each client's cluster, its personal one, or the global one."""
+    model = sent["model"]
+    if "cluster" in sent:
+        # Cluster −1 is that of the clients that have joined none.
+        return torch.cat([sent["cluster_models"], model[None]])[
+            sent["cluster"][site.ids[positions]]
+        ]
+    personal = None
+    if site.learner.is_personal:
+        rule = site.learner.controller.client_rule
+        personal = rule.personal_models(model, site.store.read(positions))
+    return model.expand(len(positions), -1) if personal is None else personal
 
 
 def _detailed_sums(logits: Tensor, y: Tensor, lengths: list[int], min_count: int) -> Arrays:

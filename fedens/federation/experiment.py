@@ -6,9 +6,15 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedens.data import DataSettings, PartitionSettings
+from fedens.federation.privacy.settings import PrivacySettings
 from fedens.federation.schedules.settings import ScheduleSettings
+from fedens.federation.system import EffortSettings, SystemSettings
 from fedens.models.settings import ModelSettings
 from fedens.settings import Section
+from fedens.strategies.compression import CompressionSettings
+from fedens.strategies.faults import FaultSettings
+from fedens.strategies.robust import ReducerSettings
+from fedens.strategies.trigger import TriggerSettings
 from fedens.training.settings import LocalSettings
 
 
@@ -49,10 +55,23 @@ class Experiment(Section):
     local: LocalSettings = Field(default_factory=LocalSettings)
     strategy: dict[str, Any] = Field(default_factory=dict)  # the named strategy checks its keys
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    # Each of these parts is off until its table is given.
+    system: SystemSettings | None = None
+    effort: EffortSettings | None = None
+    faults: FaultSettings | None = None
+    trigger: TriggerSettings | None = None
+    compression: CompressionSettings | None = None
+    privacy: PrivacySettings | None = None
+    reducer: ReducerSettings | None = None
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
     compare: dict[str, dict[str, Any]] = Field(default_factory=dict)  # label → its overrides
+
+    @property
+    def hides_scores(self) -> bool:
+        """Whether the clients' held-out rows are private too."""
+        return self.privacy is not None and "scores" not in self.privacy.public
 
     def tables(self) -> dict[str, Any]:
         """The settings as TOML holds them."""

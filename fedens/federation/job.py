@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from torch import nn
 
+from fedens.data import Population, load
 from fedens.errors import InputError
+from fedens.federation.combinations import combined, implied_strategy
 from fedens.federation.config import (
     DEFAULT_STRATEGY,
     Tables,
@@ -42,11 +44,13 @@ class Job:
         """Check `tables`, and fill in the strategy's defaults."""
         experiment = validate(Experiment, tables)
         name = name_of(strategy) if strategy else experiment.strategy.get("name", DEFAULT_STRATEGY)
-        settings = strategy or _strategy_of(experiment.strategy | {"name": name})
-        table = {"name": name, **settings.model_dump(mode="json", exclude_none=True)}
+        asked = {"name": name} if strategy else implied_strategy(experiment, name)
+        settings = strategy or _strategy_of(asked)
+        table = {"name": asked["name"], **settings.model_dump(mode="json", exclude_none=True)}
         local = experiment.local.model_dump(exclude_unset=True) | settings.local_settings()
         local_settings = validate(type(experiment.local), local, "local")
         experiment = experiment.model_copy(update={"strategy": table, "local": local_settings})
+        experiment = combined(experiment, settings)
 
         code: dict[Path, bytes] = {}
 
@@ -62,6 +66,15 @@ class Job:
     @property
     def strategy(self) -> Strategy:
         return self.given_strategy or _strategy_of(self.experiment.strategy)
+
+    def population(self, given: Any = None) -> Population:
+        """The clients of a simulation. `given` is a source in memory."""
+        experiment = self.experiment
+        population = load(experiment.data, experiment.partition, experiment.seed, given)
+        if not self.strategy.is_personal:
+            return population
+        # A source's test set belongs to no client, so each holds out rows of its own instead.
+        return replace(population, source=replace(population.source, test=None))
 
     def with_settings(self, overrides: Tables) -> Self:
         tables = override(self.experiment.tables(), overrides)
@@ -84,7 +97,9 @@ class Job:
         tables = self.experiment.model_dump(mode="json", exclude=_FREE_SETTINGS)
         del tables["data"]["source"]  # the data's fingerprint stands for it
         tables = with_code_paths(tables, lambda file: Path(_digest(self.code[file]) + ".py"))
-        identity = flattened(tables)
+        # Without this, a part that was off would leave no key behind to differ in once it is on.
+        parts = {name: "on" for name, table in tables.items() if isinstance(table, dict)}
+        identity = parts | flattened(tables)
         modules = {
             key: module_file(value)
             for key, value in identity.items()

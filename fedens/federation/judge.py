@@ -9,7 +9,7 @@ from fedens.federation.evaluation import predict
 from fedens.federation.scores import basic_sums, exact_scores, scores
 from fedens.federation.server import Server
 from fedens.federation.threads import Threads
-from fedens.message import unnest
+from fedens.message import Arrays, unnest
 
 MAX_LISTED_CLIENTS = 10_000
 _PREFIXES = {"validation": "val", "test": "test"}
@@ -20,30 +20,48 @@ class Judge:
 
     def __init__(self, server: Server, population: Population | None, threads: Threads) -> None:
         self.server, self.threads, self.learner = server, threads, server.learner
-        self.optimum = population.optimum if population else None
+        self.hidden = server.experiment.hides_scores
+        self.optimum = population.optimum if population and not self.hidden else None
         self.central: list[Tensor] = []
         # A personal model is not meant for other clients' rows.
         if population and population.central_test is not None and not self.learner.is_personal:
             encoded = server.preprocessing.encode_test(population.central_test)
             self.central = [part.to(self.learner.device) for part in encoded]
 
-    def round_scores(self, params: Tensor, buffers: Tensor) -> dict[str, Any]:
+    def round_scores(
+        self, params: Tensor, buffers: Tensor, clusters: Arrays | None = None
+    ) -> dict[str, Any]:
         """`val_loss`, `test_accuracy` and so on, for the splits that have rows."""
-        return self._scores(params, buffers, final=False)
+        return self._scores(params, buffers, clusters, final=False)
 
-    def final_scores(self, params: Tensor, buffers: Tensor) -> dict[str, Any]:
+    def final_scores(
+        self, params: Tensor, buffers: Tensor, clusters: Arrays | None = None
+    ) -> dict[str, Any]:
         """Those, the scores that weigh classes equally, and each client's own."""
-        return self._scores(params, buffers, final=True)
+        return self._scores(params, buffers, clusters, final=True)
 
     def distance(self, params: Tensor) -> dict[str, float]:
         if self.optimum is None:
             return {}
         return {"distance": float((params - self.optimum.to(params)).norm())}
 
-    def _scores(self, params: Tensor, buffers: Tensor, final: bool) -> dict[str, Any]:
-        listed = final and len(self.server.roster.names) <= MAX_LISTED_CLIENTS
-        sums, per_client = self.server.evaluate(params, buffers, detailed=final, per_client=listed)
-        by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
+    def _scores(
+        self, params: Tensor, buffers: Tensor, clusters: Arrays | None, final: bool
+    ) -> dict[str, Any]:
+        by_split: dict[str, dict[str, Any]]
+        if self.hidden:
+            by_split, per_client = (
+                {split: {"loss": None, "accuracy": None} for split in _PREFIXES},
+                {},
+            )
+        else:
+            # A client's held-out rows would tell how many it trains on.
+            few = len(self.server.roster.names) <= MAX_LISTED_CLIENTS
+            listed = final and few and not self.server.experiment.privacy
+            sums, per_client = self.server.evaluate(
+                params, buffers, clusters, detailed=final, per_client=listed
+            )
+            by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
         if self.central:
             task, (x, y) = self.learner.task, self.central
             outputs = predict(self.learner, self.threads, x, params, buffers)

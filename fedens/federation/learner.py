@@ -1,6 +1,7 @@
 """What the server and every worker each build from a job, once the task is known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -8,11 +9,17 @@ from torch import Tensor, nn
 
 from fedens.data.rows import Task
 from fedens.errors import InputError
+from fedens.federation.experiment import Experiment
 from fedens.federation.job import Job
 from fedens.models.catalogue import build_model
 from fedens.models.layout import Layout
+from fedens.strategies.channel import Channel, Clip
+from fedens.strategies.compression import Compression
 from fedens.strategies.controller import Controller
+from fedens.strategies.faults import Corruption
+from fedens.strategies.habits import Habits, observe
 from fedens.strategies.parts import Ensemble
+from fedens.strategies.trigger import Trigger
 from fedens.training.plan import Trainer
 from fedens.training.select import choose_trainer
 
@@ -27,6 +34,7 @@ class Learner:
     trainer_reason: str
     ensemble: Ensemble
     controller: Controller
+    is_personal: bool  # whether clients are scored on models of their own
 
     @classmethod
     def of(cls, job: Job, task: Task, clients: int) -> Self:
@@ -44,20 +52,53 @@ class Learner:
             augment=experiment.data.augment,
         )
         cohort_size = experiment.schedule.cohort_size(clients)
-        ensemble = Ensemble(layout, clients, cohort_size, experiment.local)
-        controller = Controller.of(job.strategy, ensemble)
-        return cls(task, model, params, buffers, trainer, reason, ensemble, controller)
+        ensemble = Ensemble(layout, clients, cohort_size, experiment.local, experiment.seed)
+        strategy = job.strategy
+        controller = Controller.of(strategy, ensemble)
+        if channel := _channel(experiment, ensemble):
+            vectors = observe(controller, trainer, task, params, buffers).vectors
+            controller = replace(controller, channel=channel, vectors=vectors)
+        if experiment.reducer:
+            controller = replace(controller, reducer=experiment.reducer.reducer())
+        if experiment.privacy:
+            controller = replace(controller, uniform=True)
+        personal = strategy.is_personal or _has_personal_models(controller, params)
+        return cls(task, model, params, buffers, trainer, reason, ensemble, controller, personal)
 
     @property
     def device(self) -> str:
         return str(self.params.device)
 
+    @cached_property
+    def habits(self) -> Habits:
+        bare = replace(self.controller, channel=(), vectors=())
+        return observe(bare, self.trainer, self.task, self.params, self.buffers)
+
     @property
-    def is_personal(self) -> bool:
-        """Whether clients are scored on models of their own."""
-        rule = self.controller.client_rule
-        state = {name: value[None] for name, value in rule.init(self.params).items()}
-        return rule.personal_models(self.params, state) is not None
+    def traffic(self) -> int:
+        """The bytes that a client moves in a round in which it uploads."""
+        vectors = replace(self.controller, vectors=self.habits.vectors).vector_bytes()
+        return self.habits.download_bytes + vectors + self.habits.other_bytes
+
+
+def _channel(experiment: Experiment, ensemble: Ensemble) -> tuple[Channel, ...]:
+    """Clipping comes last, so that its bound holds whatever the other stages did."""
+    stages: list[Channel] = []
+    if (faults := experiment.faults) and faults.kind != "label-flip":
+        stages.append(Corruption(faults, faults.faulty(ensemble.clients, experiment.seed)))
+    if experiment.trigger:
+        stages.append(Trigger(experiment.trigger))
+    if experiment.compression:
+        stages.append(Compression(experiment.compression, ensemble.layout.size))
+    if experiment.privacy:
+        stages.append(Clip(experiment.privacy.clip))
+    return tuple(stages)
+
+
+def _has_personal_models(controller: Controller, params: Tensor) -> bool:
+    rule = controller.client_rule
+    state = {name: value[None] for name, value in rule.init(params).items()}
+    return rule.personal_models(params, state) is not None
 
 
 def choose_device(requested: str) -> str:

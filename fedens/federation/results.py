@@ -9,20 +9,32 @@ from typing import Any
 
 from fedens.federation.checkpoint import Candidate, Progress
 from fedens.federation.folder import FORMAT_VERSION, RunFolder
-from fedens.federation.judge import Judge
+from fedens.federation.judge import MAX_LISTED_CLIENTS, Judge
 from fedens.federation.saved_model import save_model
+from fedens.message import Arrays
 from fedens.models.layout import Layout
 
 
 def write_results(
-    folder: RunFolder, judge: Judge, progress: Progress, chosen: Candidate, clock_zero: float
+    folder: RunFolder,
+    judge: Judge,
+    progress: Progress,
+    chosen: Candidate,
+    clock_zero: float,
+    of_schedule: dict[str, Any],
 ) -> dict[str, Any]:
+    """`of_schedule` adds to the summary, and may withhold what is in it."""
     server, learner, experiment = judge.server, judge.learner, judge.server.experiment
     early_exit = {}
     if experiment.model.turnpike:
-        chosen, early_exit["exit_step"] = _with_early_exit(judge, chosen)
-    found = judge.final_scores(chosen.params, chosen.buffers) | judge.distance(chosen.params)
+        chosen, early_exit["exit_step"] = _with_early_exit(judge, chosen, progress.clusters)
+    found = judge.final_scores(chosen.params, chosen.buffers, progress.clusters)
+    found |= judge.distance(chosen.params)
+    if progress.clusters and len(server.roster.names) <= MAX_LISTED_CLIENTS:
+        joined = progress.clusters["cluster"].tolist()
+        found["clusters"] = dict(zip(server.roster.names, joined, strict=True))
     save_model(folder, server, chosen)
+    tested = found.get("test_loss") is not None
     summary = {
         "format_version": FORMAT_VERSION,
         "rounds": progress.rounds,
@@ -31,7 +43,7 @@ def write_results(
         "scored_model": "personal" if learner.is_personal else "global",
         "scored_round": chosen.round,
         "chosen_by": "last round" if chosen.validation_loss is None else "lowest validation loss",
-        "test_set": "central" if judge.central else "clients" if "test_loss" in found else None,
+        "test_set": "central" if judge.central else "clients" if tested else None,
         **early_exit,
         "strategy": experiment.strategy["name"],
         "model": type(learner.model).__name__ if server.job.given_model else experiment.model.name,
@@ -47,21 +59,22 @@ def write_results(
         "setup_bytes": server.setup_bytes,
         "versions": versions(),
         **found,
+        **of_schedule,
     }
     folder.write_json(folder.summary, summary)
     return summary
 
 
-def _with_early_exit(judge: Judge, chosen: Candidate) -> tuple[Candidate, int]:
+def _with_early_exit(judge: Judge, chosen: Candidate, clusters: Arrays) -> tuple[Candidate, int]:
     """Stop the flow at the first step whose validation accuracy is that of the whole flow."""
     layout = Layout.of_buffers(judge.learner.model)
     last = int(layout.split(chosen.buffers)["exit_step"])
     span = next(entry.span for entry in layout.entries if entry.name == "exit_step")
-    target = judge.round_scores(chosen.params, chosen.buffers).get("val_accuracy")
+    target = judge.round_scores(chosen.params, chosen.buffers, clusters).get("val_accuracy")
     for step in range(1, last if target is not None else 0):
         buffers = chosen.buffers.clone()
         buffers[span] = step
-        if judge.round_scores(chosen.params, buffers)["val_accuracy"] >= target:
+        if judge.round_scores(chosen.params, buffers, clusters)["val_accuracy"] >= target:
             return replace(chosen, buffers=buffers), step
     return chosen, last
 

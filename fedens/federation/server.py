@@ -6,19 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedens.data import agree
 from fedens.data.rows import Indices
 from fedens.errors import DivergedError, InputError, WorkerLostError
 from fedens.federation.backend import Backend
+from fedens.federation.combinations import check_parts
 from fedens.federation.job import Job
 from fedens.federation.learner import Learner
 from fedens.federation.link import Link
+from fedens.federation.privacy import accountant
 from fedens.federation.roster import enrol
+from fedens.federation.system import dealt
 from fedens.message import Arrays, Message, nest
 from fedens.settings import at_round
 from fedens.strategies.tally import Tally
+from fedens.training.batches import steps_per_epoch
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +48,7 @@ class Server:
         self.setup_bytes = 0
         self.preprocessing = agree(job.experiment.data, self._survey)
         self.learner = Learner.of(job, self.preprocessing.task, len(self.roster.names))
+        check_parts(job.experiment, job.strategy, self.learner, self.preprocessing)
         self.configure()
 
         rows = self.roster.rows["train"]
@@ -55,8 +61,17 @@ class Server:
         if not rows.all():
             too_small = self.roster.describe(np.flatnonzero(rows == 0))
             log.warning(f"Left out, with fewer training rows than data.min_count: {too_small}.")
-        self.job = job.with_settings({"local": self._resolved_local(job, int(rows.sum()))})
+        self.job = job.with_settings(self._resolved(job, int(rows.sum())))
         self.experiment = self.job.experiment
+        self.eligible = np.flatnonzero(rows)
+        self.terms = self._terms()
+
+    @property
+    def planned_steps(self) -> Indices:
+        """What a round asks of each client."""
+        local = self.experiment.local
+        epoch = steps_per_epoch(self.roster.rows["train"], local.batch_size)
+        return self.terms.get("epochs", local.epochs) * epoch
 
     def configure(self) -> None:
         """Give blank workers the agreed preprocessing, and learn their clients' sizes."""
@@ -73,19 +88,42 @@ class Server:
             for split, rows in self.roster.rows.items():
                 rows[held[worker]] = reply.arrays[split].numpy()
 
-    def train(self, round_index: int, ids: Indices, broadcast: Arrays, buffers: Tensor) -> Tally:
-        """Train the clients `ids`, and accept the replies of those that deliver."""
+    def train(
+        self,
+        round_index: int,
+        ids: Indices,
+        broadcast: Arrays,
+        buffers: Tensor,
+        own: Arrays | None = None,
+        *,
+        discount: NDArray[np.float64] | None = None,
+        visit: int = 0,
+    ) -> Tally:
+        """Train the clients `ids`, and accept the replies of those that deliver.
+
+        `own` adds entries with a row for each client to the broadcast. `discount` scales each
+        client's update. `visit` keys fresh batches for a client that trains again in one round.
+        """
         local = self.experiment.local
         info = {
             "round_index": round_index,
+            "visit": visit,
             "lr": local.rate(round_index),
             "weight_decay": at_round(local.weight_decay or 0.0, round_index),
         }
         shared = {"buffers": buffers, **nest("broadcast", broadcast)}
-        asked = {worker: ids[own] for worker, own in self.roster.by_worker(ids).items()}
+        terms = {name: values[ids] for name, values in self.terms.items()}
+        if discount is not None:
+            terms["discount"] = discount
+        each = {"client": torch.from_numpy(ids), **nest("own", own or {})}
+        each |= {f"terms/{name}": torch.from_numpy(values) for name, values in terms.items()}
+        held = self.roster.by_worker(ids)
+        asked = {worker: ids[places] for worker, places in held.items()}
         calls = {
-            worker: Message(shared | {"client": torch.from_numpy(own)}, info)
-            for worker, own in asked.items()
+            worker: Message(
+                shared | (each if len(held) == 1 else {n: a[places] for n, a in each.items()}), info
+            )
+            for worker, places in held.items()
         }
         replies = self.link.call("train", calls)
         for reply in replies.values():
@@ -102,15 +140,31 @@ class Server:
             )
         self.link.accept(replies)
         device = self.learner.device
-        return Tally.merge(Tally.from_arrays(reply.to(device).arrays) for reply in replies.values())
+        merged = Tally.merge(Tally.from_arrays(r.to(device).arrays) for r in replies.values())
+        if not merged.sums["weight"]:
+            raise diverged(round_index, "no client's update is finite")
+        return merged
+
+    def advance(self, state: Arrays, merged: Tally, round_index: int) -> Arrays:
+        """`state` after the reducer and the server rule have had the round's replies."""
+        controller, lr = self.learner.controller, self.experiment.local.rate(round_index)
+        return controller.step(
+            state, controller.aggregate(merged, self.total_weight, round_index, lr)
+        )
 
     def evaluate(
-        self, params: Tensor, buffers: Tensor, *, detailed: bool = False, per_client: bool = False
+        self,
+        params: Tensor,
+        buffers: Tensor,
+        clusters: Arrays | None = None,
+        *,
+        detailed: bool = False,
+        per_client: bool = False,
     ) -> tuple[Arrays, dict[str, dict[str, Any]]]:
         """Sums over the clients' held-out rows, under `split/`, and split → name → scores."""
         splits = [split for split in ("validation", "test") if self.roster.rows[split].any()]
         info = {"splits": splits, "detailed": detailed or per_client, "per_client": per_client}
-        call = Message({"model": params, "buffers": buffers}, info)
+        call = Message({"model": params, "buffers": buffers, **(clusters or {})}, info)
         workers = range(self.link.backend.workers) if splits else ()
         replies = self.link.call("evaluate", dict.fromkeys(workers, call)).values()
         own_scores = {
@@ -131,7 +185,7 @@ class Server:
             # Nodes may be numbered otherwise after a restart, so tags are kept by client name.
             owners = zip(self.roster.names, self.roster.workers.tolist(), strict=True)
             return Message(info={name: self.link.accepted.get(worker) for name, worker in owners})
-        if not self.learner.controller.client_rule.init(self.learner.params):
+        if not self.learner.controller.client_state(self.learner.params):
             return Message()
         replies = self.link.call_all("export_state", Message()).values()
         return Message(Tally.merge(Tally(rows=reply.arrays) for reply in replies).rows)
@@ -158,12 +212,36 @@ class Server:
         self.setup_bytes += sum(answer.nbytes for answer in answers)
         return answers
 
-    def _resolved_local(self, job: Job, rows: int) -> dict[str, Any]:
-        local = job.experiment.local
-        # A penalty would move the optimum of a quadratic, or bias a fitted vector field.
-        default_decay = 1 / rows if self.learner.task.kind == "classification" else 0.0
-        decay = default_decay if local.weight_decay is None else local.weight_decay
-        return {"lr": local.rate(0), "weight_decay": decay}
+    def _resolved(self, job: Job, rows: int) -> dict[str, Any]:
+        """The settings whose defaults depend on the federation."""
+        local, privacy = job.experiment.local, job.experiment.privacy
+        # A penalty would move the optimum of a quadratic, or bias a fitted vector field. And
+        # under privacy, this one would publish the number of rows.
+        decays = self.learner.task.kind == "classification" and not privacy
+        decay = (1 / rows if decays else 0.0) if local.weight_decay is None else local.weight_decay
+        resolved: dict[str, Any] = {"local": {"lr": local.rate(0), "weight_decay": decay}}
+        if privacy:
+            clients = self.learner.ensemble.clients
+            rate = self.learner.ensemble.clients_per_round / clients
+            resolved["privacy"] = accountant.resolve(privacy, clients, rate, job.experiment.rounds)
+        return resolved
+
+    def _terms(self) -> dict[str, Indices]:
+        """The settings of local training that differ by client."""
+        effort, system, rows = (
+            self.experiment.effort,
+            self.experiment.system,
+            self.roster.rows["train"],
+        )
+        terms = {}
+        if effort:
+            # Under privacy, no client's data may change what the others do.
+            weights = self.learner.controller.weights(rows)
+            shares = np.ones(len(rows)) if self.experiment.privacy else weights
+            terms["epochs"] = effort.epochs(shares, self.experiment.seed)
+        if system and system.solver_steps:
+            terms["solver_steps"] = dealt(system.solver_steps, len(rows)).astype(np.int64)
+        return terms
 
     def _sound(self, replies: dict[int, Message], asked: dict[int, Indices]) -> dict[int, Message]:
         """Replies from other people's machines, less those that cannot be right."""
@@ -192,6 +270,9 @@ class Server:
             return "its update does not have the model's shape"
         if not all(array.isfinite().all() for array in reply.arrays.values()):
             return "it holds values that are not finite"
+        named = reply.arrays.get("rows/client")
+        if named is not None and named.tolist() != sorted(ids.tolist()):
+            return "it speaks for other clients than those that were asked"
         if "weight" not in sums or sums["weight"].ndim or not 0 < sums["weight"] <= weight:
             return f"it claims another weight than the {weight:g} of its rows"
         return None

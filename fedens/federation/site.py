@@ -1,6 +1,6 @@
 """A configured worker's clients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from fedens.federation.experiment import Experiment
 from fedens.federation.learner import Learner
 from fedens.federation.store import StateStore
 from fedens.federation.threads import Threads
+from fedens.strategies.faults import with_flipped_labels
 
 # A round passes over a cohort's matrix of updates several times, so it should stay in cache.
 _CACHED_COHORT_BYTES = 2**22
@@ -32,7 +33,7 @@ class Site:
         cls, experiment: Experiment, learner: Learner, shard: Shard, ids: Indices, threads: Threads
     ) -> Self:
         memory = experiment.runtime.memory_mb * 2**20
-        store = StateStore(learner.controller.client_rule.init(learner.params), len(ids), memory)
+        store = StateStore(learner.controller.client_state(learner.params), len(ids), memory)
         ensemble = learner.ensemble
         visits = experiment.rounds * ensemble.clients_per_round * len(ids) // ensemble.clients
         store.require_room(min(visits, 2 * len(ids)))
@@ -46,6 +47,12 @@ class Site:
         limit = memory // threads.count // client_bytes
         if learner.device == "cpu":
             limit = min(limit, _CACHED_COHORT_BYTES // learner.params.nbytes)
+        faults, task = experiment.faults, learner.task
+        if faults and faults.kind == "label-flip":
+            faulty = faults.faulty(ensemble.clients, experiment.seed)[ids]
+            shard = replace(
+                shard, train=with_flipped_labels(shard.train, faulty, *task.output_shape)
+            )
         splits = {name: rows.to(learner.device) for name, rows in vars(shard).items()}
         return cls(experiment, learner, splits, ids, store, threads, max(limit, 1))
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fedens.data import Population, load
+from fedens.data import Population
 from fedens.errors import InputError
 from fedens.federation.driver import Session
 from fedens.federation.experiment import available_cores
@@ -73,7 +73,7 @@ def _session(job: Job, folder: RunFolder, data: Any, watchers: Sequence[Watcher]
     if experiment.output.tensorboard:
         watchers = (*watchers, TensorBoardWatcher(folder.path / "tensorboard"))
     session = Session(job, folder, watchers=watchers)
-    population = load(experiment.data, experiment.partition, experiment.seed, data)
+    population = job.population(data)
     experiment.schedule.cohort_size(len(population.names))
     workers = runtime.workers or (None if runtime.address else available_cores())
     resolved = {
@@ -85,8 +85,15 @@ def _session(job: Job, folder: RunFolder, data: Any, watchers: Sequence[Watcher]
 
 def _launch(session: Session, launcher: Launcher | None = None) -> dict[str, Any]:
     assert session.population
-    _describe_data(session.population, session.folder)
-    backend = importlib.import_module(BACKENDS[session.job.experiment.runtime.backend])
+    experiment = session.job.experiment
+    if experiment.hides_scores and session.population.central_test is None:
+        log.warning(
+            "The clients' held-out rows are private, so this run reports no scores. If they are no "
+            "secret, add --set 'privacy.public=[\"scores\"]'."
+        )
+    if not experiment.privacy:
+        _describe_data(session.population, session.folder)
+    backend = importlib.import_module(BACKENDS[experiment.runtime.backend])
     with deferring_signals(session.interrupted):
         summary: dict[str, Any] = (launcher or backend.launch)(session)
     return summary

@@ -1,14 +1,19 @@
 """Strategies by name."""
 
 from fedens.errors import InputError, unknown
+from fedens.strategies import robust
 from fedens.strategies.accelerated import PID, FedACG, FedAvgM, FedExP
 from fedens.strategies.adaptive import FedAdagrad, FedAdam, FedYogi
 from fedens.strategies.admm import FedADMM, FedADMMInSa
+from fedens.strategies.asynchronous import FedAsync, FedBuff
 from fedens.strategies.averaging import FedAvg, FedProx, Scaffold
+from fedens.strategies.clustered import IFCA, Hardmax
 from fedens.strategies.consensus import Consensus
+from fedens.strategies.decentralised import DPSGD, GradientTracking, PIConsensus
 from fedens.strategies.feddyn import FedDyn
 from fedens.strategies.fedmuon import FedMuon
 from fedens.strategies.parts import Strategy
+from fedens.strategies.personal import Ditto, FedPer
 from fedens.strategies.reweighted import FedNova, QFedAvg
 from fedens.usercode import is_reference, load_reference
 
@@ -30,6 +35,21 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fedadmm-insa": FedADMMInSa,
     "qfedavg": QFedAvg,
     "pid": PID,
+    "fedasync": FedAsync,
+    "fedbuff": FedBuff,
+    "dpsgd": DPSGD,
+    "gradient-tracking": GradientTracking,
+    "pi-consensus": PIConsensus,
+    "median": robust.MedianStrategy,
+    "trimmed-mean": robust.TrimmedMeanStrategy,
+    "krum": robust.KrumStrategy,
+    "multi-krum": robust.MultiKrumStrategy,
+    "bulyan": robust.BulyanStrategy,
+    "geometric-median": robust.GeometricMedianStrategy,
+    "fedper": FedPer,
+    "ditto": Ditto,
+    "ifca": IFCA,
+    "hardmax": Hardmax,
 }
 
 

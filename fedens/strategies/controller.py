@@ -1,6 +1,6 @@
 """A strategy's parts, joined for one federation: what workers and schedules call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from fedens.data.rows import Indices
 from fedens.errors import InputError
 from fedens.message import Arrays, nest, unnest
+from fedens.strategies.channel import Channel, Upload
+from fedens.strategies.cohort import Cohort
 from fedens.strategies.parts import (
     Aggregate,
     ClientRule,
@@ -23,6 +25,8 @@ from fedens.strategies.parts import (
 from fedens.strategies.server_rules import OutputFilter
 from fedens.strategies.tally import Tally, weighted_sum
 
+_FLOAT_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Controller:
@@ -30,17 +34,57 @@ class Controller:
     reducer: Reducer
     server_rule: ServerRule
     uniform: bool
+    size: int  # of the model
+    channel: tuple[Channel, ...] = ()  # in the order in which an update passes them
+    vectors: tuple[str, ...] = ()  # the reports that take the channel too
 
     @classmethod
     def of(cls, strategy: Strategy, ensemble: Ensemble) -> Self:
         server_rule = strategy.server_rule(ensemble)
         if strategy.output_filter:
             server_rule = OutputFilter(server_rule, strategy.output_filter)
-        uniform = strategy.weighting == "uniform"
-        return cls(strategy.client_rule(ensemble), strategy.reducer(ensemble), server_rule, uniform)
+        parts = strategy.client_rule(ensemble), strategy.reducer(ensemble), server_rule
+        return cls(*parts, uniform=strategy.weighting == "uniform", size=ensemble.layout.size)
 
     def weights(self, sizes: Indices) -> NDArray[np.float64]:
         return (np.minimum(sizes, 1) if self.uniform else sizes).astype(np.float64)
+
+    def client_state(self, params: Tensor) -> Arrays:
+        """One client's first state: its rule's, and that of each stage of the channel."""
+        state = dict(self.client_rule.init(params))
+        for stage in self.channel:
+            state |= nest(type(stage).__name__, stage.init(params, ("delta", *self.vectors)))
+        return state
+
+    def respond(self, cohort: Cohort, broadcast: Arrays, state: Arrays) -> tuple[ClientUpdate, int]:
+        """A cohort's update as it reaches the reducer, and how many of its clients sent one."""
+        update = self.client_rule.update(cohort, broadcast, state)
+        _check_shapes(update, len(cohort.ids), self.size)
+        if not self.channel:
+            return update, len(cohort.ids)
+        vectors = {"delta": update.delta} | {name: update.report[name] for name in self.vectors}
+        upload = Upload(vectors, update.delta.new_ones(len(cohort.ids), dtype=torch.bool))
+        changed = dict(update.state)
+        for stage in self.channel:
+            prefix = type(stage).__name__
+            upload, own = stage.send(cohort, upload, unnest(prefix, state))
+            changed |= nest(prefix, own)
+        report = update.report | {name: upload.vectors[name] for name in self.vectors}
+        sent = replace(update, delta=upload.vectors["delta"], state=changed, report=report)
+        return sent, int(upload.sent.sum())
+
+    def vector_bytes(self) -> int:
+        """Of the update and the reports that take the channel, for one client that sends them."""
+        nbytes = _FLOAT_BYTES * (self.size - self.client_rule.unshared_values())
+        for stage in self.channel:
+            nbytes = stage.vector_bytes(nbytes)
+        return nbytes * (1 + len(self.vectors))
+
+    def download_bytes(self, broadcast: Arrays, own: Arrays) -> int:
+        """For one client. `own` has a row for each, and there may be none."""
+        shared = sum(array.nbytes for array in broadcast.values())
+        addressed = sum(rows.shape[1:].numel() * rows.element_size() for rows in own.values())
+        return shared + addressed - _FLOAT_BYTES * self.client_rule.unshared_values()
 
     def summarise(self, update: ClientUpdate, weights: Tensor, ids: Indices) -> Tally:
         """A cohort's part of the round's `Aggregate`."""
@@ -55,8 +99,9 @@ class Controller:
         }
         if "delta" not in sums:
             sums["delta"] = weighted_sum(weights, update.delta)
-        client = torch.as_tensor(ids, device=weights.device)
-        return Tally(sums, partial.rows | {"client": client} if partial.rows else {})
+        if rows := partial.rows | update.rows:
+            rows["client"] = torch.as_tensor(ids, device=weights.device)
+        return Tally(sums, rows)
 
     def aggregate(
         self, merged: Tally, total_weight: float, round_index: int, lr: float
@@ -66,11 +111,12 @@ class Controller:
         return Aggregate(
             delta=self.reducer.finish(merged),
             report={name: (total / weight).float() for name, total in reports.items()},
-            square_norm=(merged.sums["square_norm"] / weight).float(),
+            square_norm=self.reducer.square_norm(merged),
             clients=int(merged.sums["clients"]),
             share=float(weight) / total_weight,
             round_index=round_index,
             lr=lr,
+            rows=merged.rows,
         )
 
     def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
@@ -82,6 +128,17 @@ class Controller:
                 "checkpointed. Wrap numbers in torch.tensor()."
             )
         return state | changed
+
+
+def _check_shapes(update: ClientUpdate, clients: int, size: int) -> None:
+    if not isinstance(update, ClientUpdate) or update.delta.shape != (clients, size):
+        raise InputError(
+            "A client rule's update must return a ClientUpdate whose delta has a row for each "
+            f"client, here of shape {(clients, size)}."
+        )
+    for name, rows in (update.report | update.rows).items():
+        if rows.shape[:1] != (clients,):
+            raise InputError(f"The client rule's report {name!r} needs a row for each client.")
 
 
 def disagreement(merged: Tally) -> float:

@@ -5,11 +5,12 @@ out, so the run can checkpoint it, retry a round, and move a client to another w
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor
 
+from fedens.data.rows import Indices
 from fedens.message import Arrays
 from fedens.models.layout import Layout
 from fedens.settings import Search, Section
@@ -26,6 +27,7 @@ class Ensemble:
     clients: int
     clients_per_round: int
     local: LocalSettings
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ClientUpdate:
     delta: Tensor  # the client's model minus broadcast["model"]
     state: Arrays = field(default_factory=dict)  # the entries that changed
     report: Arrays = field(default_factory=dict)  # reaches the server as weighted means
+    rows: Arrays = field(default_factory=dict)  # reaches it client by client
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Aggregate:
     share: float  # their part of all clients' weight: share·mean is a step of a mean over all
     round_index: int  # from 0
     lr: float
+    rows: Arrays = field(default_factory=dict)  # any that were kept, and their "client"
 
 
 class ClientRule:
@@ -65,15 +69,25 @@ class ClientRule:
         """(clients, size) where clients are scored on models of their own, else None."""
         return None
 
+    def unshared_values(self) -> int:
+        """How many of the model's parameters never travel."""
+        return 0
+
 
 class Reducer:
     """Turns the clients' updates into one: here, their weighted mean."""
+
+    # Whether an update that is not finite is passed on with weight 0. Otherwise it ends the run.
+    is_robust: ClassVar[bool] = False
 
     def partial(self, delta: Tensor, weights: Tensor) -> Tally:
         return Tally(sums={"delta": weighted_sum(weights, delta)})
 
     def finish(self, merged: Tally) -> Tensor:
         return (merged.sums["delta"] / merged.sums["weight"]).float()
+
+    def square_norm(self, merged: Tally) -> Tensor:
+        return (merged.sums["square_norm"] / merged.sums["weight"]).float()
 
 
 class ServerRule:
@@ -85,6 +99,10 @@ class ServerRule:
     def broadcast(self, state: Arrays) -> Arrays:
         return {"model": state["model"]}
 
+    def address(self, state: Arrays, ids: Indices) -> Arrays:
+        """Entries of the broadcast that differ by client, with a row for each of `ids`."""
+        return {}
+
     def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
         """The entries of the state that change."""
         return {"model": state["model"] + aggregate.delta}
@@ -95,6 +113,7 @@ class ServerRule:
 
 
 OutputFilterSetting = Annotated[float, Field(ge=0, lt=1), Search(0.0, 0.95)]
+Unfiltered = Annotated[float, Field(ge=0, le=0)]  # where there is no single model to filter
 
 
 class Strategy(Section):
@@ -102,6 +121,9 @@ class Strategy(Section):
 
     The fields of a subclass are the keys of its `[strategy]` table.
     """
+
+    only_schedule: ClassVar[str | None] = None
+    is_personal: ClassVar[bool] = False  # if so, clients hold out test rows whatever the source
 
     weighting: Literal["samples", "uniform"] = "samples"
     output_filter: OutputFilterSetting = 0.0

@@ -35,9 +35,7 @@ class Tally:
                 sums[name] = sums[name] + value if name in sums else value
             for name, value in tally.rows.items():
                 blocks[name].append(value)
-        rows = {name: torch.cat(parts) for name, parts in blocks.items()}
-        order = rows["client"].argsort(stable=True) if rows else None
-        return cls(sums, {name: value[order] for name, value in rows.items()})
+        return cls(sums, _by_client(blocks) if blocks else {})
 
     def to_arrays(self) -> Arrays:
         return nest("sums", self.sums) | nest("rows", self.rows)
@@ -45,6 +43,20 @@ class Tally:
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         return cls(unnest("sums", arrays), unnest("rows", arrays))
+
+
+def _by_client(blocks: dict[str, list[Tensor]]) -> Arrays:
+    """The blocks' rows in the order of their clients, copied once at most."""
+    clients = blocks["client"]
+    if len(clients) == 1 and (clients[0].diff() >= 0).all():
+        return {name: parts[0] for name, parts in blocks.items()}
+    ranks = torch.cat(clients).argsort(stable=True).argsort()
+    places, rows = ranks.split([len(block) for block in clients]), {}
+    for name, parts in blocks.items():
+        rows[name] = parts[0].new_empty(len(ranks), *parts[0].shape[1:])
+        for place, part in zip(places, parts, strict=True):
+            rows[name].index_copy_(0, place, part)
+    return rows
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from fedens.federation.schedules.asynchronous import asynchronous
+from fedens.federation.schedules.gossip import Gossip
 from fedens.federation.schedules.rounds import Rounds
 from fedens.federation.server import Server
 from fedens.message import Arrays
@@ -21,5 +23,12 @@ class Schedule(Protocol):
     def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
         """The parameters and buffers to evaluate."""
 
+    def summary(self, state: Arrays) -> dict[str, Any]:
+        """What it adds to the run's summary."""
 
-SCHEDULES: dict[str, Callable[[Server], Schedule]] = {"rounds": Rounds}
+
+SCHEDULES: dict[str, Callable[[Server], Schedule]] = {
+    "rounds": Rounds,
+    "async": asynchronous,
+    "gossip": Gossip,
+}

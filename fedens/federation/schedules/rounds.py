@@ -2,56 +2,48 @@
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from fedens.data.rows import Indices
+from fedens.federation.schedules.attendance import (
+    Attendance,
+    clock_summary,
+    mean_buffers,
+    training_metrics,
+)
 from fedens.federation.server import Server
 from fedens.message import Arrays
-from fedens.randomness import keyed_generator
-from fedens.strategies.controller import disagreement, signals
+from fedens.strategies.controller import signals
+from fedens.strategies.tally import Tally
 
 
 class Rounds:
-    """The state is the server rule's, and the model's buffers."""
+    """The state is the server rule's, the model's buffers, and any clock."""
 
     def __init__(self, server: Server) -> None:
-        self.server = server
-        self.controller = server.learner.controller
-        self.eligible = np.flatnonzero(server.roster.rows["train"])
+        self.server, learner = server, server.learner
+        self.controller, self.rule = learner.controller, learner.controller.server_rule
+        self.attendance = Attendance(server, learner.traffic if server.experiment.system else 0)
 
     def init(self, params: Tensor, buffers: Tensor) -> Arrays:
-        return self.controller.server_rule.init(params) | {"buffers": buffers}
+        return self.rule.init(params) | {"buffers": buffers} | self.attendance.init()
 
     def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
-        return self.controller.server_rule.output(state), state["buffers"]
+        return self.rule.output(state), state["buffers"]
+
+    def summary(self, state: Arrays) -> dict[str, Any]:
+        return clock_summary(state)
 
     def step(self, state: Arrays, round_index: int) -> tuple[Arrays, dict[str, Any]]:
-        broadcast = self.controller.server_rule.broadcast(state)
-        merged = self.server.train(
-            round_index, self.sample(round_index), broadcast, state["buffers"]
-        )
-        lr = self.server.experiment.local.rate(round_index)
-        aggregate = self.controller.aggregate(merged, self.server.total_weight, round_index, lr)
-
-        sums = merged.sums
-        state = self.controller.step(state, aggregate)
-        state["buffers"] = (sums["buffers"] / sums["weight"]).float()
-        download = sum(array.nbytes for array in (*broadcast.values(), state["buffers"]))
+        invited, ids, clock = self.attendance.call(state, round_index)
+        broadcast, own = self.rule.broadcast(state), self.rule.address(state, ids)
+        download = self.controller.download_bytes(broadcast, own) + state["buffers"].nbytes
+        merged = Tally()
+        if len(ids):
+            merged = self.server.train(round_index, ids, broadcast, state["buffers"], own)
+            state = self.server.advance(state, merged, round_index) | mean_buffers(merged)
+        state = state | clock
         return state, {
-            "clients": aggregate.clients,
-            "train_loss": float(sums["loss"] / sums["weight"]),
-            "disagreement": disagreement(merged),
-            "bytes_up": int(sums["bytes_up"]),
-            "bytes_down": aggregate.clients * download,
-            "nfe": int(sums["nfe"]),
-            "local_batches": int(sums["batches"]),
+            **training_metrics(merged),
+            "bytes_down": len(invited) * download,
             **signals(state),
         }
-
-    def sample(self, round_index: int) -> Indices:
-        count = self.server.learner.ensemble.clients_per_round
-        if count >= len(self.eligible):
-            return self.eligible
-        generator = keyed_generator(self.server.experiment.seed, "sample", round_index)
-        return np.sort(generator.choice(self.eligible, count, replace=False, shuffle=False))

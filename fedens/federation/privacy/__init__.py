@@ -1,0 +1,1 @@
+"""Client-level differential privacy: settings, accounting, and the secret behind the noise."""

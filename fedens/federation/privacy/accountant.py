@@ -1,0 +1,83 @@
+"""ε for rounds of the Poisson-sampled Gaussian mechanism, from Google's `dp-accounting`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fedens.errors import InputError
+from fedens.federation.privacy.settings import PrivacySettings
+
+
+class Accountant:
+    """Rényi divergences add over rounds, so the library is asked for those of one round, once."""
+
+    def __init__(self, rate: float, noise: float, delta: float) -> None:
+        from dp_accounting import rdp
+
+        with _quiet():
+            one_round = rdp.RdpAccountant().compose(_rounds(rate, noise, 1))
+        self._orders, self._divergences = one_round.orders.tolist(), one_round.rdp
+        self._convert, self.delta = rdp.compute_epsilon, delta
+
+    def epsilon(self, rounds: int) -> float:
+        divergences = (rounds * self._divergences).tolist()
+        return float(self._convert(self._orders, divergences, self.delta)[0])
+
+
+def resolve(privacy: PrivacySettings, clients: int, rate: float, rounds: int) -> dict[str, float]:
+    """The values of `noise` and `delta`. A run that would overspend `epsilon` is refused."""
+    delta = privacy.delta or min(1e-5, 0.1 / clients)
+    budget, noise = privacy.epsilon, privacy.noise
+    if budget is None:
+        return {"noise": noise or 1.0, "delta": delta}
+    if noise is None:
+        return {"noise": _least_noise(budget, delta, rate, rounds), "delta": delta}
+    if (spent := Accountant(rate, noise, delta).epsilon(rounds)) > budget:
+        raise InputError(
+            f"{rounds} rounds with privacy.noise = {noise:.4g} would spend ε = {spent:.4g}, over "
+            f"the budget privacy.epsilon = {budget:g}. Use fewer rounds, or in a new run leave "
+            "privacy.noise out."
+        )
+    return {"noise": noise, "delta": delta}
+
+
+def _least_noise(budget: float, delta: float, rate: float, rounds: int) -> float:
+    import dp_accounting
+
+    low, high = 0.01, 1e4  # as `PrivacySettings.noise` allows
+    most, least = (Accountant(rate, noise, delta).epsilon(rounds) for noise in (low, high))
+    if not least < budget < most:
+        raise InputError(
+            f"privacy.epsilon = {budget:g} is outside what noise can give over {rounds} rounds. "
+            f"Choose a value from {least:.3g} to {most:.3g}."
+        )
+    with _quiet():
+        return float(
+            dp_accounting.calibrate_dp_mechanism(
+                dp_accounting.rdp.RdpAccountant,
+                lambda noise: _rounds(rate, noise, rounds),
+                budget,
+                delta,
+                dp_accounting.ExplicitBracketInterval(low, high),
+                tol=1e-4,
+            )
+        )
+
+
+def _rounds(rate: float, noise: float, rounds: int) -> Any:
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, SelfComposedDpEvent
+
+    return SelfComposedDpEvent(PoissonSampledDpEvent(rate, GaussianDpEvent(noise)), rounds)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The library warns of each order that it leaves out. That can only make ε larger."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,107 @@
+"""A private run's secret key, and its record of what each round's noise was added to.
+
+Run folders get shared, so the ledger lies in the user's state folder, and only its random name in
+the run's. It holds the key, a digest of the data's fingerprint, and a digest for each round.
+"""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import platformdirs
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedens.errors import InputError, RunError
+from fedens.federation.folder import RunFolder
+
+_BLOCK = 32  # bytes of the key, and of every digest
+_HEADER = 2 * _BLOCK
+
+
+class Ledger:
+    """Draws depend on the key and the round alone, so a replayed round is the same release."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self._key = file, file.read_bytes()[:_BLOCK]
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, fingerprint: str) -> Self:
+        """The run's ledger, which is made before its first checkpoint."""
+        home = platformdirs.user_state_path("fedens") / "privacy"
+        pointer, data = folder.checkpoint.with_name("ledger"), _digest(fingerprint.encode())
+        if not (pointer.exists() or folder.checkpoint.exists()):
+            name = secrets.token_bytes(16)
+            _create(home / name.hex(), secrets.token_bytes(_BLOCK) + data)
+            folder.write(pointer, name)
+        if not pointer.exists():
+            raise InputError("This run began without [privacy], which cannot be added. Start anew.")
+        if not (file := home / pointer.read_bytes().hex()).is_file():
+            raise InputError(
+                f"This private run cannot go on without its secret key, {file}. Resume it as the "
+                "user who started it, on that machine, or bring the file here."
+            )
+        if file.read_bytes()[_BLOCK:_HEADER] != data:
+            raise InputError(
+                "This run cannot go on, because its data has changed. Undo the change, or start a "
+                "new run."
+            )
+        return cls(file)
+
+    @property
+    def released(self) -> int:
+        """Rounds, counting those that a crash lost before they were checkpointed."""
+        return (self.file.stat().st_size - _HEADER) // _BLOCK
+
+    def uniform(self, purpose: str, round_index: int, count: int) -> NDArray[np.float64]:
+        """Draws from (0, 1), by SHAKE-256. NumPy's generators betray their state in their output."""
+        stream = hashlib.shake_256(self._key + f"{purpose} {round_index}".encode())
+        bits = np.frombuffer(stream.digest(8 * count), dtype="<u8")
+        return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+    def normal(self, round_index: int, count: int) -> Tensor:
+        return torch.special.ndtri(torch.from_numpy(self.uniform("noise", round_index, count)))
+
+    def commit(self, round_index: int, content: bytes) -> None:
+        """Bind the round's noise to `content`, on disk, or raise if it is bound to another.
+
+        The same noise on two sums would show their difference exactly.
+        """
+        digest, place = _digest(content), _HEADER + _BLOCK * round_index
+        try:
+            with self.file.open("a+b", buffering=0) as stream:
+                if stream.seek(0, os.SEEK_END) == place:
+                    stream.write(digest)
+                    os.fsync(stream.fileno())
+                stream.seek(place)
+                recorded = stream.read(_BLOCK)
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.file}: {error.strerror}. Make room.") from error
+        if recorded != digest:
+            raise RunError(
+                f"Round {round_index + 1} was released before, from other updates or settings, and "
+                "a second release would break the privacy guarantee. Resume with the machine, "
+                "runtime.trainer and clients of the first attempt, or end the run at its checkpoint."
+            )
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _create(file: Path, content: bytes) -> None:
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.touch(mode=0o600, exist_ok=False)
+        with file.open("wb", buffering=0) as stream:
+            stream.write(content)
+            os.fsync(stream.fileno())
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the secret key in {file.parent}: {error.strerror}. Point XDG_STATE_HOME "
+            "at a private folder that can be written."
+        ) from None

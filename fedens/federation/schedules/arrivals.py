@@ -1,0 +1,124 @@
+"""The event queue of the schedule `async`. It knows who arrives when before anything is trained."""
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedens.data.rows import Indices
+from fedens.errors import InputError
+from fedens.federation.schedules.fleet import Fleet
+from fedens.federation.server import Server
+from fedens.message import Arrays
+from fedens.randomness import keyed_generator
+
+DELIVERS, LOST, OFFLINE = range(3)
+
+
+class Trip(NamedTuple):
+    due: float  # simulated seconds
+    client: int
+    version: int  # of the model that it took: the server's steps until then
+    fate: int
+
+
+class Passage(NamedTuple):
+    """One round of the queue."""
+
+    arrivals: list[Trip]
+    downloads: int
+    awaited: set[int]  # the versions that trips still under way started from
+    state: Arrays
+
+
+class Arrivals:
+    """Keeps `concurrency` clients training. A freed place goes at once to a random idle client.
+
+    A client whose update waits in the buffer is not idle, so a step never holds two of its
+    updates. Events of the same moment all happen before anybody starts.
+    """
+
+    def __init__(self, server: Server, per_step: int) -> None:
+        experiment, self.eligible = server.experiment, server.eligible
+        assert experiment.system, "the schedule implies the table"
+        self.fleet = Fleet(server, experiment.system, server.learner.traffic)
+        self.seed, self.per_step = experiment.seed, per_step
+        self.per_round = server.learner.ensemble.clients_per_round
+        self.concurrency = experiment.schedule.concurrency or len(self.eligible)
+        if self.fleet.punctual < per_step:
+            raise InputError(
+                f"The buffer waits for {per_step} different clients, but only "
+                f"{self.fleet.punctual} can ever deliver. Lower schedule.clients_per_round, or "
+                "raise system.deadline."
+            )
+
+    def init(self) -> Arrays:
+        trips = torch.zeros(0, len(Trip._fields), dtype=torch.float64)
+        return {"sim_seconds": trips.new_zeros(()), "trips": trips}
+
+    def advance(self, state: Arrays, round_index: int) -> Passage:
+        table, now = state["trips"].numpy(force=True), float(state["sim_seconds"])
+        heap = list(map(Trip, table[:, 0].tolist(), *table[:, 1:].T.astype(np.int64).tolist()))
+        idle = _Idle(self.eligible, table[:, 1].astype(np.int64))
+        draws = _uniform_draws(keyed_generator(self.seed, "async", round_index))
+        training, downloads = int((table[:, 3] != OFFLINE).sum()), 0
+        version = round_index * self.per_round // self.per_step
+
+        arrivals: list[Trip] = []
+        while len(arrivals) < self.per_round:
+            if not heap or heap[0].due > now:
+                while training < self.concurrency and idle.count:
+                    trip = self._trip(idle.take(next(draws)), now, version, draws)
+                    heapq.heappush(heap, trip)
+                    training += trip.fate != OFFLINE
+                    downloads += trip.fate != OFFLINE
+            trip = heapq.heappop(heap)
+            now, training = trip.due, training - (trip.fate != OFFLINE)
+            if trip.fate != DELIVERS:
+                idle.add(trip.client)
+                continue
+            arrivals.append(trip)
+            if len(arrivals) % self.per_step == 0:
+                version += 1
+                for buffered in arrivals[-self.per_step :]:
+                    idle.add(buffered.client)
+
+        trips = torch.from_numpy(np.array(heap, dtype=np.float64).reshape(-1, len(Trip._fields)))
+        awaited = {trip.version for trip in heap if trip.fate == DELIVERS}
+        moved = {"sim_seconds": trips.new_tensor(now), "trips": trips}
+        return Passage(arrivals, downloads, awaited, moved)
+
+    def _trip(self, client: int, now: float, version: int, draws: Iterator[float]) -> Trip:
+        fleet = self.fleet
+        if next(draws) >= fleet.availability[client]:
+            return Trip(now + fleet.patience, client, version, OFFLINE)
+        seconds = float(fleet.seconds[client])
+        is_lost = next(draws) < fleet.dropout[client] or seconds > fleet.deadline
+        return Trip(
+            now + min(seconds, fleet.deadline), client, version, LOST if is_lost else DELIVERS
+        )
+
+
+class _Idle:
+    """The clients that are not `busy`, of which a random one is taken in constant time."""
+
+    def __init__(self, clients: Indices, busy: Indices) -> None:
+        free = np.delete(clients, clients.searchsorted(busy))
+        self.count, self._clients = len(free), np.concatenate([free, busy])
+
+    def add(self, client: int) -> None:
+        self._clients[self.count] = client
+        self.count += 1
+
+    def take(self, uniform: float) -> int:
+        place = int(uniform * self.count)
+        self.count -= 1
+        taken, self._clients[place] = int(self._clients[place]), self._clients[self.count]
+        return taken
+
+
+def _uniform_draws(generator: np.random.Generator) -> Iterator[float]:
+    while True:
+        yield from generator.random(128).tolist()

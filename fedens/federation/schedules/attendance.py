@@ -1,0 +1,78 @@
+"""Who takes part in a synchronous round, and what every schedule logs of a round's training."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from fedens.data.rows import Indices
+from fedens.federation.schedules.fleet import Fleet
+from fedens.federation.server import Server
+from fedens.message import Arrays
+from fedens.randomness import keyed_generator
+from fedens.strategies.controller import disagreement
+from fedens.strategies.tally import Tally
+
+_IDLE = {
+    "clients": 0,
+    "train_loss": None,
+    "disagreement": None,
+    "bytes_up": 0,
+    "nfe": 0,
+    "local_batches": 0,
+}
+
+
+class Turnout(NamedTuple):
+    invited: Indices
+    delivering: Indices
+    clock: Arrays  # the entries of the schedule's state that move on with the round
+
+
+class Attendance:
+    """Samples among the clients that are online. With `[system]`, it keeps "sim_seconds"."""
+
+    def __init__(self, server: Server, traffic: ArrayLike) -> None:
+        self.server, system = server, server.experiment.system
+        self.fleet = Fleet(server, system, traffic) if system else None
+
+    def init(self) -> Arrays:
+        return {"sim_seconds": torch.zeros((), dtype=torch.float64)} if self.fleet else {}
+
+    def call(self, state: Arrays, round_index: int) -> Turnout:
+        if not self.fleet:
+            invited = self.sample(round_index, self.server.eligible)
+            return Turnout(invited, invited, {})
+        invited = self.sample(round_index, self.fleet.online(round_index, self.server.eligible))
+        delivering, seconds = self.fleet.race(round_index, invited)
+        return Turnout(invited, delivering, {"sim_seconds": state["sim_seconds"] + seconds})
+
+    def sample(self, round_index: int, candidates: Indices) -> Indices:
+        count = self.server.learner.ensemble.clients_per_round
+        if count >= len(candidates):
+            return candidates
+        generator = keyed_generator(self.server.experiment.seed, "sample", round_index)
+        return np.sort(generator.choice(candidates, count, replace=False, shuffle=False))
+
+
+def training_metrics(merged: Tally) -> dict[str, Any]:
+    if not (sums := merged.sums):
+        return dict(_IDLE)
+    return {
+        "clients": int(sums["clients"]),
+        "train_loss": float(sums["loss"] / sums["weight"]),
+        "disagreement": disagreement(merged),
+        "bytes_up": int(sums["bytes_up"]),
+        "nfe": int(sums["nfe"]),
+        "local_batches": int(sums["batches"]),
+        **{name: int(sums[name]) for name in ("uploads", "rejected") if name in sums},
+    }
+
+
+def mean_buffers(merged: Tally) -> Arrays:
+    return {"buffers": (merged.sums["buffers"] / merged.sums["weight"]).float()}
+
+
+def clock_summary(state: Arrays) -> dict[str, Any]:
+    return {"sim_seconds": float(state["sim_seconds"])} if "sim_seconds" in state else {}
