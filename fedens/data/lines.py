@@ -2,7 +2,9 @@
 
 import csv
 import gzip
+import io
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -42,7 +44,7 @@ def workbook_lines(path: Path, title: str | None) -> Iterator[Line]:
             yield number, ["" if cell is None else str(cell) for cell in row]
 
 
-def find_separator(path: Path, encoding: str) -> str:
+def find_separator(path: Path, encoding: str | None) -> str:
     """The separator that cuts the most lines into the same number of cells, else a space."""
     sample = list(itertools.islice(_text(path, encoding), SAMPLE_LINES))
 
@@ -58,7 +60,7 @@ def find_separator(path: Path, encoding: str) -> str:
     return best if agreement(best) > 0 else " "
 
 
-def text_lines(path: Path, encoding: str, separator: str) -> Iterator[Line]:
+def text_lines(path: Path, encoding: str | None, separator: str) -> Iterator[Line]:
     text = map(str.strip, _text(path, encoding)) if separator == " " else _text(path, encoding)
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
@@ -73,11 +75,13 @@ def text_lines(path: Path, encoding: str, separator: str) -> Iterator[Line]:
         ) from None
 
 
-def _text(path: Path, encoding: str) -> Iterator[str]:
+def _text(path: Path, encoding: str | None) -> Iterator[str]:
     require_size(path.name, path.stat().st_size, MAX_TEXT_BYTES)
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding=encoding) as file:
+        with opener(path, "rb") as raw:
+            encoding = encoding or json.detect_encoding(raw.peek(4))
+            file = io.TextIOWrapper(raw, encoding)
             first, size = file.readline(MAX_TEXT_BYTES + 1).removeprefix("\ufeff"), 0
             if "\0" in first:
                 raise UnicodeError
@@ -88,5 +92,5 @@ def _text(path: Path, encoding: str) -> Iterator[str]:
     except UnicodeError:
         raise InputError(
             f"{path.name} is not text in the encoding {encoding}. Save it as UTF-8, or set "
-            'data.encoding, for example to "utf-16" or "cp1252".'
+            'data.encoding, for example to "cp1252".'
         ) from None

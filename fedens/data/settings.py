@@ -49,7 +49,7 @@ class DataSettings(Section):
     missing: dict[str, list[Label]] = Field(default_factory=dict)
     columns: list[str] | None = None
     header: bool | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None  # by default UTF-8, -16 or -32
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
 
@@ -80,11 +80,11 @@ class DataSettings(Section):
 
     @field_validator("encoding")
     @classmethod
-    def _is_an_encoding(cls, encoding: str) -> str:
+    def _is_an_encoding(cls, encoding: str | None) -> str | None:
         try:
-            "a".encode(encoding)
+            "a".encode(encoding or "utf-8")
         except LookupError:
-            raise unknown("encoding", encoding, ("utf-8", "utf-16", "cp1252")) from None
+            raise unknown("encoding", str(encoding), ("utf-8", "utf-16", "cp1252")) from None
         return encoding
 
     def absolute(self, base: Path) -> Self:

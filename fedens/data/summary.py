@@ -36,7 +36,11 @@ def summarise(source: Source, everyone: RawShard, partition: PartitionSettings) 
     label_counts = _label_counts(everyone, agreed.classes)
     if lone := [c for c, n in zip(agreed.classes, label_counts.sum(0), strict=True) if n == 1]:
         notes.append(f"Labels with only one row, perhaps misspelt: {listed(lone)}.")
-    notes += _lacking("no rows of the classes", everyone.names, agreed.classes, label_counts == 0)
+    absent = label_counts == 0
+    if partition.name == "natural":
+        notes += _lacking("no rows of the classes", everyone.names, agreed.classes, absent)
+    elif lacking := int(absent.any(axis=1).sum()):
+        notes.append(f"The partition leaves {counted(lacking, 'client')} without some class.")
     if agreed.schema is not None:
         notes += _lacking_columns(everyone, agreed.schema)
     return {

@@ -83,7 +83,9 @@ def test_other_spellings_read_the_same(set_up, birds, write, reference, spelling
     assert_same(set_up(source=write(SPELLINGS[spelling](birds)), **BIRDS), reference)
 
 
-@pytest.mark.parametrize("form", ["parquet", "xlsx", "gz", "frame", "headerless", "utf-16"])
+@pytest.mark.parametrize(
+    "form", ["parquet", "xlsx", "gz", "frame", "headerless", "utf-16", "utf-16-le", "cp1252"]
+)
 def test_other_formats_read_the_same(set_up, birds, write, reference, tmp_path, form):
     frame, path = pd.read_csv(reference.data.source), tmp_path / f"birds.{form}"
     settings = {"source": path}
@@ -98,7 +100,10 @@ def test_other_formats_read_the_same(set_up, birds, write, reference, tmp_path, 
     elif form == "headerless":
         settings = {"source": write(birds[1:]), "columns": birds[0]}
     else:
-        settings = {"source": write(birds, encoding=form), "encoding": form}
+        settings = {
+            "source": write(birds, encoding=form),
+            "encoding": form if form == "cp1252" else None,
+        }
     assert_same(set_up(**settings, **BIRDS), reference)
 
 
@@ -151,10 +156,9 @@ def test_what_cannot_be_read_rightly_is_refused(set_up, write, content, message)
         set_up(source=write(content))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_another_encoding_is_named_as_the_cause(set_up, write, encoding):
+def test_a_code_page_is_not_guessed(set_up, write):
     with pytest.raises(InputError, match=r"set data\.encoding"):
-        set_up(source=write("a,y\n1,é\n2,b\n", encoding=encoding))
+        set_up(source=write("a,y\n1,é\n2,b\n", encoding="cp1252"))
 
 
 def test_useless_columns_and_unlabelled_rows_are_reported(set_up, write):
