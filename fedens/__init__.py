@@ -14,6 +14,8 @@ if TYPE_CHECKING:
         report,
         resume,
         run,
+        serve,
+        split,
         stability,
     )
     from fedens.errors import DivergedError, InputError, RunError
@@ -53,6 +55,8 @@ __all__ = [
     "report",
     "resume",
     "run",
+    "serve",
+    "split",
     "stability",
 ]
 

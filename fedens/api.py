@@ -162,6 +162,35 @@ def stability(config: Config = None, **settings: Any) -> Stability:
     return analyse(request.job(), request.data)
 
 
+def split(
+    config: Config = None,
+    *,
+    out: PathLike,
+    sites: Sequence[str] = (),
+    hosts: Sequence[str] = (),
+    **settings: Any,
+) -> dict[str, Path]:
+    """Write a deployment to the folder `out`, and return each site's folder by name.
+
+    Each client of the partition becomes a site, with its rows. `sites` instead names sites that
+    bring their own. `hosts` are the names under which other machines reach the server.
+    """
+    from fedens.runtime.flower.deployment import split as deployment
+
+    request = Request.of(config, settings)
+    return deployment.split(request.job(), Path(out), request.data, sites, hosts)
+
+
+def serve(folder: PathLike, *, out: PathLike, superlink: str = "127.0.0.1:8000") -> Run:
+    """Train the experiment in a server's `folder` on real sites, or continue it in `out`."""
+    from fedens.runtime.flower.deployment import policy
+    from fedens.runtime.flower.deployment import superlink as deployment
+
+    job, place = policy.read_job(Path(folder)), RunFolder(Path(out))
+    deployment.serve(Path(folder), place.path, superlink)
+    return _reported(job, Run(place.path, place.read_summary()))
+
+
 def load(
     folder: PathLike, *, model: ModelSource | str | None = None, trust_code: bool = False
 ) -> TrainedModel:

@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         lambda: _result(
             fedens.run(arguments.file, out=arguments.out, progress=True, settings=settings)
         ),
-        _show,
+        show_result,
     )
 
 
@@ -46,7 +46,7 @@ def resume(arguments: Namespace) -> None:
     options.emit(
         arguments,
         lambda: _result(fedens.resume(arguments.folder, progress=True, settings=settings)),
-        _show,
+        show_result,
     )
 
 
@@ -54,7 +54,7 @@ def _result(finished: "fedens.Run") -> dict[str, Any]:
     return finished.summary | {"folder": str(finished.folder)}
 
 
-def _show(result: dict[str, Any]) -> None:
+def show_result(result: dict[str, Any]) -> None:
     found = [text.format(result[k]) for k, text in _HEADLINES.items() if result.get(k) is not None]
     took = "" if result["seconds"] is None else f" in {result['seconds']:.1f} s"
     print(

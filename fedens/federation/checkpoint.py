@@ -19,11 +19,16 @@ class Candidate:
     validation_loss: float | None
     params: Tensor
     buffers: Tensor
+    missing_rows: int = 0  # validation rows at sites that were away
 
     def beats(self, other: "Candidate | None") -> bool:
         if other is None or other.validation_loss is None:
             return True
-        return self.validation_loss is not None and self.validation_loss < other.validation_loss
+        if self.validation_loss is None:
+            return False
+        # Losses on different rows cannot be compared, so the choice then starts afresh.
+        same_rows = self.missing_rows == other.missing_rows
+        return not same_rows or self.validation_loss < other.validation_loss
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,8 @@ class Checkpoint:
             "clients": self.clients.info,
             "state_order": list(progress.state),
             "progress": {n: getattr(progress, n) for n in ("rounds", "seconds", "loss_limit")},
-            "best": best and {"round": best.round, "validation_loss": best.validation_loss},
+            "best": best
+            and {n: getattr(best, n) for n in ("round", "validation_loss", "missing_rows")},
         }
         folder.write(folder.checkpoint, Message(arrays, info).to_bytes())
 

@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,6 +47,7 @@ class Session:
     watchers: Sequence[Watcher] = ()
     interrupted: threading.Event = field(default_factory=threading.Event)
     started: float = field(default_factory=time.perf_counter)
+    adapt_schedule: Callable[[Schedule, Server], Schedule] | None = None
 
 
 def drive(session: Session, backend: Backend) -> dict[str, Any]:
@@ -83,13 +84,15 @@ class _Driver:
         self.identity = server.job.identity()
         self.schedule: Schedule
         if self.experiment.privacy:
-            # A fingerprint in the checkpoint would let anybody test a guess at the data.
-            self.schedule = PrivateRounds(
-                server, partial(Ledger.of_run, self.folder, self._fingerprint())
-            )
+            # A fingerprint in the checkpoint would let anybody test a guess at the data. And no
+            # adapter may run a round ahead, which would spend ε before the driver asks.
+            ledger = partial(Ledger.of_run, self.folder, self._fingerprint())
+            self.schedule = PrivateRounds(server, ledger)
         else:
-            self.schedule = SCHEDULES[self.experiment.schedule.name](server)
             self.identity["the data's fingerprint"] = self._fingerprint()
+            self.schedule = SCHEDULES[self.experiment.schedule.name](server)
+            if session.adapt_schedule:
+                self.schedule = session.adapt_schedule(self.schedule, server)
         self.progress = Progress(self.schedule.init(server.learner.params, server.learner.buffers))
 
     def run(self) -> dict[str, Any]:
@@ -190,7 +193,8 @@ class _Driver:
         _require_finite(found, progress.rounds - 1)
         # Only the last round's personal models are kept, so no earlier round can be chosen.
         loss = None if self.server.learner.is_personal else found.get("val_loss")
-        return Candidate(progress.rounds, loss, params.clone(), buffers.clone()), found
+        missing = found.get("val_missing_rows", 0)
+        return Candidate(progress.rounds, loss, params.clone(), buffers.clone(), missing), found
 
     def _is_evaluated(self, rounds: int) -> bool:
         every = self.experiment.evaluation.every

@@ -34,6 +34,20 @@ def new_folder(kind: str) -> Path:
     return Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
+def write_atomically(file: Path, content: bytes) -> None:
+    """Whenever this process is killed, `file` holds either its old content or the new."""
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        file.parent.mkdir(exist_ok=True)
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
@@ -88,17 +102,8 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def write(self, file: Path, content: bytes) -> None:
-        partial = file.with_name(f".{file.name}.partial")
         with self.explaining_failure():
-            try:
-                file.parent.mkdir(exist_ok=True)
-                with partial.open("wb") as stream:
-                    stream.write(content)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                partial.replace(file)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_atomically(file, content)
 
     def write_json(self, file: Path, content: dict[str, Any]) -> None:
         self.write(file, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")

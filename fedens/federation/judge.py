@@ -11,6 +11,8 @@ from fedens.federation.server import Server
 from fedens.federation.threads import Threads
 from fedens.message import Arrays, unnest
 
+BySplit = dict[str, dict[str, Any]]
+
 MAX_LISTED_CLIENTS = 10_000
 _PREFIXES = {"validation": "val", "test": "test"}
 
@@ -48,20 +50,7 @@ class Judge:
     def _scores(
         self, params: Tensor, buffers: Tensor, clusters: Arrays | None, final: bool
     ) -> dict[str, Any]:
-        by_split: dict[str, dict[str, Any]]
-        if self.hidden:
-            by_split, per_client = (
-                {split: {"loss": None, "accuracy": None} for split in _PREFIXES},
-                {},
-            )
-        else:
-            # A client's held-out rows would tell how many it trains on.
-            few = len(self.server.roster.names) <= MAX_LISTED_CLIENTS
-            listed = final and few and not self.server.experiment.privacy
-            sums, per_client = self.server.evaluate(
-                params, buffers, clusters, detailed=final, per_client=listed
-            )
-            by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
+        by_split, per_client = self._held_out(params, buffers, clusters, final)
         if self.central:
             task, (x, y) = self.learner.task, self.central
             outputs = predict(self.learner, self.threads, x, params, buffers)
@@ -77,3 +66,22 @@ class Judge:
             if per_client.get(split):
                 found[key] = per_client[split]
         return found
+
+    def _held_out(
+        self, params: Tensor, buffers: Tensor, clusters: Arrays | None, final: bool
+    ) -> tuple[BySplit, BySplit]:
+        """The scores on the clients' rows: of all together, and of each by name."""
+        if self.hidden:
+            return {split: {"loss": None, "accuracy": None} for split in _PREFIXES}, {}
+        # Under privacy, a client's held-out rows would tell how many it trains on.
+        few = len(self.server.roster.names) <= MAX_LISTED_CLIENTS
+        listed = final and few and not self.server.experiment.privacy
+        sums, per_client = self.server.evaluate(
+            params, buffers, clusters, detailed=final, per_client=listed
+        )
+        by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
+        for split, values in by_split.items():
+            held, scored = self.server.roster.rows[split].sum(), sums[f"{split}/rows"]
+            if scored < held:  # a deployment goes on without the sites that are away
+                values["missing_rows"] = int(held) - int(scored)
+        return by_split, per_client

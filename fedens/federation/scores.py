@@ -13,7 +13,7 @@ from fedens.message import Arrays
 from fedens.training.losses import row_losses
 
 # Clients share no single row's score, so the federation's AUROC comes from histograms of log-odds.
-_BINS = 4096
+BINS = 4096
 _LOG_ODDS_LIMIT = 16.0
 
 
@@ -42,11 +42,11 @@ def score_histograms(logits: Tensor, y: Tensor) -> Arrays:
     """(2, classes, bins): each class's log-odds, counted over other classes' rows and its own."""
     classes = torch.arange(logits.shape[1], device=y.device)
     fraction = (_log_odds(logits) / (2 * _LOG_ODDS_LIMIT) + 0.5).clamp(0, 1)
-    cells = ((y[:, None] == classes) * len(classes) + classes) * _BINS + (
-        fraction * (_BINS - 1)
+    cells = ((y[:, None] == classes) * len(classes) + classes) * BINS + (
+        fraction * (BINS - 1)
     ).long()
-    counts = cells.flatten().bincount(minlength=2 * len(classes) * _BINS)
-    return {"histograms": counts.view(2, -1, _BINS).double()}
+    counts = cells.flatten().bincount(minlength=2 * len(classes) * BINS)
+    return {"histograms": counts.view(2, -1, BINS).double()}
 
 
 def scores(sums: Arrays) -> dict[str, Any]:

@@ -1,0 +1,7 @@
+"""A site's entry point: `fedens node`. See fedens/runtime/flower/deployment/client_app.py."""
+
+import sys
+
+from fedens.cli import main
+
+sys.exit(main(["node", *sys.argv[1:]]))

@@ -1,0 +1,60 @@
+"""One message for each node and round: a round's scoring rides on the next round's call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fedens.federation.schedules.catalogue import Schedule
+from fedens.federation.server import Server
+from fedens.message import Arrays
+from fedens.runtime.flower.deployment.backend import SiteBackend
+
+Step = tuple[Arrays, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Ready:
+    start: Arrays
+    step: Step
+    accepted: dict[int, str]
+
+
+class OneRoundAhead:
+    """Before a round is scored, runs the next one with the scoring inside its messages.
+
+    The driver sees rounds and scores in their usual order, and the round that ran ahead is not
+    accepted until the driver asks for it. So checkpoints, the choice of the best model and early
+    stopping are those of a simulation.
+    """
+
+    def __init__(self, schedule: Schedule, server: Server, backend: SiteBackend) -> None:
+        self.schedule, self.server, self.backend = schedule, server, backend
+        self._ready: _Ready | None = None
+
+    def init(self, params: Tensor, buffers: Tensor) -> Arrays:
+        return self.schedule.init(params, buffers)
+
+    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
+        return self.schedule.output(state)
+
+    def step(self, state: Arrays, round_index: int) -> Step:
+        ready, self._ready = self._ready, None
+        if ready and ready.start is state:
+            step, self.server.link.accepted = ready.step, ready.accepted
+        else:
+            step = self.schedule.step(state, round_index)
+        done, experiment = round_index + 1, self.server.experiment
+        every = experiment.evaluation.every
+        if every and done % every == 0 and done < experiment.rounds:
+            self._ready = self._run_ahead(step[0], done)
+        return step
+
+    def _run_ahead(self, state: Arrays, round_index: int) -> _Ready:
+        link = self.server.link
+        before = dict(link.accepted)
+        with self.backend.holding_evaluation():
+            self.server.evaluate(*self.output(state))
+        step = self.schedule.step(state, round_index)
+        ready, link.accepted = _Ready(state, step, link.accepted), before
+        return ready

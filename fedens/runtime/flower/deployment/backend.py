@@ -1,0 +1,150 @@
+"""The server's end of a deployment: it introduces the run to each site, and trusts no reply."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from flwr.serverapp import Grid
+
+from fedens.errors import DivergedError, InputError, RunError
+from fedens.federation.job import Job
+from fedens.federation.server import DIVERGENCE_REMEDY
+from fedens.message import Message
+from fedens.runtime.failures import MalformedError
+from fedens.runtime.flower.deployment import policy, wire
+from fedens.runtime.flower.deployment.vetting import check_scores
+from fedens.runtime.flower.grid import GridBackend
+
+Read = TypeVar("Read")
+
+_SET_UP = ("hello", "survey", "configure")
+
+
+class SiteBackend(GridBackend):
+    """`nodes` maps each site's name to its Flower node. `run` keys what the sites keep on disk."""
+
+    def __init__(self, grid: Grid, nodes: Mapping[str, int], job: Job, run: str | None) -> None:
+        self.names, runtime = sorted(nodes), job.experiment.runtime
+        ids = [nodes[name] for name in self.names]
+        super().__init__(grid, ids, deadline=runtime.deadline, keeps_state=True)
+        self._proposal, self._run, self._quorum = policy.proposal(job), run, runtime.quorum
+        self._session, self._turns = secrets.token_hex(6), itertools.count()
+        self._configured: dict[int, tuple[Message, Message]] = {}  # call and reply
+        self._faults: list[tuple[int, Exception]] = []
+        self._holding = False
+        self._held: dict[int, Message] = {}
+        self._scores: dict[int, Message] | None = None
+
+    @contextmanager
+    def holding_evaluation(self) -> Iterator[None]:
+        """Keep an `evaluate` call back, to send it inside the next `train` call.
+
+        The replies to it then answer the `evaluate` call after that, which must ask the same.
+        """
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
+
+    def exchange(self, calls: Mapping[int, Message]) -> dict[int, Message]:
+        if not calls:
+            return {}
+        verb = next(iter(calls.values())).info["verb"]
+        if verb in _SET_UP:
+            return self._set_up(verb, calls)
+        return self._train(calls) if verb == "train" else self._evaluate(calls)
+
+    def recover(self) -> None:
+        """Wait for a quorum to be online. Sites keep their set-up and state, and need nothing."""
+        self._held, self._scores = {}, None
+        began, needed = time.monotonic(), self._quorum * self.workers
+        while len(online := set(self.grid.get_node_ids()) & set(self.node_ids)) < needed:
+            if time.monotonic() - began > self.deadline:
+                raise RunError(
+                    f"Only {len(online)} of {self.workers} sites came back within "
+                    f"runtime.deadline = {self.deadline:g} s. Start the others, then the server."
+                )
+            time.sleep(1)
+
+    def describe(self, worker: int) -> str:
+        return f"Site {self.names[worker]!r}"
+
+    def leave_out(self, worker: int, error: Exception) -> None:
+        self._faults.append((worker, error))
+        super().leave_out(worker, error)
+
+    def _send(self, calls: Mapping[int, Message]) -> dict[int, Message]:
+        header = {"run": self._run, "turn": [self._session, next(self._turns)]}
+        self._faults = []
+        return super().exchange({w: Message(c.arrays, c.info | header) for w, c in calls.items()})
+
+    def _set_up(self, verb: str, calls: Mapping[int, Message]) -> dict[int, Message]:
+        # A replay configures workers again, which must not wait for a site that is away.
+        if verb == "configure" and self._configured:
+            return {worker: reply for worker, (_, reply) in self._configured.items()}
+        if verb == "hello":
+            calls = {
+                w: Message(info=call.info | {"name": self.names[w], "experiment": self._proposal})
+                for w, call in calls.items()
+            }
+        try:
+            replies = self._send(calls)
+        except InputError:
+            replies = {}
+        if self._faults:
+            worker, error = min(self._faults, key=lambda fault: fault[0])
+            kind = InputError if isinstance(error, InputError) else RunError
+            raise kind(f"{self.describe(worker)} cannot join. {error}")
+        if verb == "hello":
+            # A site is named by its key, whatever it calls itself.
+            return {worker: Message(info={"names": [self.names[worker]]}) for worker in replies}
+        if verb == "configure":
+            self._configured = {w: (calls[w], reply) for w, reply in replies.items()}
+        return replies
+
+    def _train(self, calls: Mapping[int, Message]) -> dict[int, Message]:
+        held, self._held = self._held, {}
+        joined = {w: wire.with_scoring(c, held[w]) if w in held else c for w, c in calls.items()}
+        replies = self._send(held | joined)
+        parts = self._sound({w: r for w, r in replies.items() if w in calls}, _unpacked)
+        if held:
+            self._scores = {w: reply for w, reply in replies.items() if w not in calls}
+            self._scores |= {w: scores for w, (_, scores) in parts.items() if scores}
+        return {worker: update for worker, (update, _) in parts.items()}
+
+    def _evaluate(self, calls: Mapping[int, Message]) -> dict[int, Message]:
+        if self._holding:
+            self._held = dict(calls)
+            return {}
+        replies, self._scores, self._held = self._scores, None, {}
+
+        def checked(worker: int, reply: Message) -> Message:
+            check_scores(reply, *self._configured[worker])
+            return reply
+
+        return self._sound(self._send(calls) if replies is None else replies, checked)
+
+    def _sound(
+        self, replies: Mapping[int, Message], read: Callable[[int, Message], Read]
+    ) -> dict[int, Read]:
+        sound = {}
+        for worker, reply in replies.items():
+            try:
+                sound[worker] = read(worker, reply)
+            # Whatever a stranger's message makes go wrong must not end the run.
+            except Exception as error:
+                known = isinstance(error, RunError)
+                self.leave_out(worker, error if known else MalformedError(f"It sent {error!r}."))
+        return sound
+
+
+def _unpacked(worker: int, reply: Message) -> tuple[Message, Message | None]:
+    update, scores = wire.without_scoring(reply)
+    # A simulation ends when a client diverges. Here that would let any site end the run.
+    if failure := update.info.get("failure"):
+        raise DivergedError(f"It diverged: {failure['cause']}. {DIVERGENCE_REMEDY}")
+    return wire.widened(update), scores

@@ -1,0 +1,102 @@
+"""A site's answers to the server. Each rebuilds the worker from the site's folder."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from fedens.data import load_site
+from fedens.federation.config import Tables, override
+from fedens.federation.threads import single_threaded_torch
+from fedens.federation.worker import Worker
+from fedens.message import Message
+from fedens.runtime.flower.deployment import policy, wire
+from fedens.runtime.flower.deployment.disk import RunDisk
+from fedens.runtime.flower.deployment.policy import RefusalError
+
+STATE = "state"
+
+# A worker can also export and import its clients' state, which no server may ask of a site.
+_VERBS = ("hello", "survey", "configure", "train", "evaluate")
+
+
+class Node:
+    """`folder` holds the site's experiment file and its state. `run` names the server's run."""
+
+    def __init__(self, folder: Path, run: str) -> None:
+        self.folder, self.disk = folder, RunDisk(folder / STATE, run)
+
+    def answer(self, call: Message) -> Message:
+        verb = call.info["verb"]
+        if verb not in _VERBS:
+            raise RefusalError(f"A site does not answer the call {verb!r}.")
+        with self.disk.lock:
+            self._take_turn(call)
+            if verb == "hello":
+                self.disk.write("hello", call)
+            if verb in ("train", "evaluate"):
+                with self.configured() as worker:
+                    return self._work(worker, call)
+            with self._blank() as worker:
+                reply = worker.answer(call)
+            if verb == "configure":
+                self.disk.write("configure", call)
+                self.disk.write("sizes", reply)
+            return reply
+
+    @contextmanager
+    def configured(self, overrides: Tables | None = None) -> Iterator[Worker]:
+        """The worker as the run's set-up left it, with the client's initial state."""
+        with self._blank(overrides) as worker:
+            sizes = worker.answer(self.disk.read("configure")).arrays
+            agreed = self.disk.read("sizes").arrays
+            if not all(torch.equal(sizes[split], rows) for split, rows in agreed.items()):
+                raise RefusalError(
+                    "This site's rows have changed since the run began. Restore them, or start a "
+                    "new run."
+                )
+            yield worker
+
+    @contextmanager
+    def _blank(self, overrides: Tables | None = None) -> Iterator[Worker]:
+        hello = self.disk.read("hello").info
+        proposed = override(hello["experiment"], overrides or {})
+        job = policy.follow(policy.read_job(self.folder), proposed)
+        data = job.experiment.data
+        raw = load_site(data, data.source, hello["name"], job.experiment.seed)
+        with single_threaded_torch(), closing(Worker(job, raw)) as worker:
+            yield worker
+
+    def _take_turn(self, call: Message) -> None:
+        """Refuse a call that was overtaken, which would drop state that a later one needs."""
+        session, number = call.info["turn"]
+        if call.info["verb"] != "hello":
+            latest_session, latest = self.disk.read("turn").info["turn"]
+            if session != latest_session or number <= latest:
+                raise RefusalError("This call is older than one that the site has answered.")
+        self.disk.write("turn", Message(info={"turn": [session, number]}))
+
+    def _work(self, worker: Worker, call: Message) -> Message:
+        has_state, accepted = worker.site.store.client_bytes > 0, call.info["accepted"]
+        if has_state and accepted:
+            worker.answer(Message(self.disk.read_state(accepted).arrays, {"verb": "import_state"}))
+        if call.info["verb"] == "evaluate":
+            return worker.answer(call)
+
+        call, scoring = wire.without_scoring(call)
+        if scoring:
+            scoring = worker.answer(Message(scoring.arrays, scoring.info | {"verb": "evaluate"}))
+        reply = wire.narrowed(train(worker, call))
+        if has_state:
+            tag = call.info["tag"]
+            state = worker.answer(Message(info={"verb": "export_state", "accepted": tag}))
+            self.disk.write_state(tag, state)
+            self.disk.keep_states([tag, accepted, call.info["checkpointed"]])
+        return wire.with_scoring(reply, scoring) if scoring else reply
+
+
+def train(worker: Worker, call: Message) -> Message:
+    if not worker.site.sizes("train").all():
+        raise RefusalError("This site has fewer training rows than data.min_count.")
+    return worker.answer(call)

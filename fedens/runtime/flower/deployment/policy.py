@@ -1,0 +1,87 @@
+"""Which of the server's settings a site follows.
+
+The server chooses the model, the strategy and the training. The site's own experiment file says
+which rows are read and how, which code may run, and the least `data.min_count`.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from fedens.errors import InputError
+from fedens.federation.config import Tables, flattened, read_tables, with_code_paths
+from fedens.federation.job import Job
+from fedens.runtime.flower.deployment.keys import require
+from fedens.usercode import is_reference
+
+EXPERIMENT = "experiment.toml"
+DEFAULT_MIN_COUNT = 5
+
+_SERVERS_DATA_KEYS = {"test_fraction", "validation_fraction", "scaling", "augment", "classes"}
+# These decide what is learnt, so a site that differs is refused and not quietly followed.
+_AGREED_DATA_KEYS = {"label", "drop", "categorical", "numeric", "missing", "label_map"}
+_UNSENT_TABLES = ("partition", "runtime", "output", "compare")
+
+
+class RefusalError(InputError):
+    """A site's reason for not answering. It holds nothing from its rows, and so may be sent."""
+
+
+def read_job(folder: Path) -> Job:
+    """The experiment in the folder of the server or of a site."""
+    return deployed(Job.of(read_tables(require(folder, EXPERIMENT))))
+
+
+def deployed(job: Job) -> Job:
+    if job.experiment.data.min_count is not None:
+        return job
+    return job.with_settings({"data": {"min_count": DEFAULT_MIN_COUNT}})
+
+
+def proposal(job: Job) -> Tables:
+    """What the server tells sites. Files of code are named by their content, and never sent."""
+    tables = _by_content(job)
+    shared = _SERVERS_DATA_KEYS | _AGREED_DATA_KEYS | {"min_count"}
+    return tables | {"data": job.experiment.data.model_dump(mode="json", include=shared)}
+
+
+def follow(own: Job, proposed: Tables) -> Job:
+    """The job of a site whose file holds `own`, when the server asks for `proposed`."""
+    tables = {key: value for key, value in proposed.items() if key not in (*_UNSENT_TABLES, "data")}
+    permitted = _references(_by_content(own)).values()
+    for key, reference in _references(tables).items():
+        if reference not in permitted:
+            raise RefusalError(
+                f"{key} names code that this site's {EXPERIMENT} does not, or another version of "
+                "it. Give the site the same file, and name it there."
+            )
+    files = {_content_name(source): file for file, source in own.code.items()}
+    tables = with_code_paths(tables, files.__getitem__)
+    data = _data_table(own.experiment.data.model_dump(mode="json"), proposed["data"])
+    return Job.of(tables | {"data": data, "runtime": own.experiment.runtime.model_dump()})
+
+
+def _data_table(own: dict[str, Any], proposed: dict[str, Any]) -> dict[str, Any]:
+    for key in sorted(_AGREED_DATA_KEYS):
+        if own[key] != proposed[key]:
+            raise RefusalError(
+                f"The server has data.{key} = {proposed[key]!r}, and this site's {EXPERIMENT} "
+                "has another value. Make the two agree."
+            )
+    floor = max(own["min_count"], proposed["min_count"] or 0)
+    return own | {key: proposed[key] for key in _SERVERS_DATA_KEYS} | {"min_count": floor}
+
+
+def _by_content(job: Job) -> Tables:
+    tables = job.experiment.tables()
+    sent = {key: value for key, value in tables.items() if key not in (*_UNSENT_TABLES, "data")}
+    return with_code_paths(sent, lambda file: _content_name(job.code[file]))
+
+
+def _content_name(source: bytes) -> Path:
+    return Path(f"{hashlib.sha256(source).hexdigest()}.py")
+
+
+def _references(tables: Tables) -> dict[str, str]:
+    found = flattened(tables).items()
+    return {key: value for key, value in found if isinstance(value, str) and is_reference(value)}

@@ -1,0 +1,120 @@
+"""The `ServerApp` of a deployment: the simulation's driver, over sites that hold the data."""
+
+import logging
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedens.data.wording import listed
+from fedens.errors import InputError, RunError
+from fedens.federation.config import read_tables
+from fedens.federation.driver import Session, drive
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import Job
+from fedens.federation.schedules.catalogue import Schedule
+from fedens.federation.server import Server
+from fedens.federation.watchers import ProgressBar, TensorBoardWatcher, Watcher
+from fedens.runtime.flower.deployment import keys, policy
+from fedens.runtime.flower.deployment.ahead import OneRoundAhead
+from fedens.runtime.flower.deployment.backend import SiteBackend
+from fedens.runtime.launch import deferring_signals
+from fedens.settings import at_round
+
+log = logging.getLogger(__name__)
+
+_RUN_NAME = "checkpoint/run-name"
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """The run config names the server's `folder`, and the run folder `out`."""
+    folder, out = (Path(str(context.run_config[key])) for key in ("folder", "out"))
+    job = policy.read_job(folder)
+    nodes = _wait_for_sites(grid, keys.read_nodes(folder), job.experiment.runtime.deadline)
+    run_sites(grid, nodes, job, RunFolder(out), [ProgressBar()])
+
+
+def run_sites(
+    grid: Grid,
+    nodes: Mapping[str, int],
+    job: Job,
+    folder: RunFolder,
+    watchers: Sequence[Watcher] = (),
+) -> dict[str, Any]:
+    """Start `job` on the sites in `nodes` (name → Flower node), or continue it in `folder`."""
+    job = job.with_settings({"runtime": {"backend": "flower", "workers": len(nodes)}})
+    if job.experiment.output.tensorboard:
+        watchers = (*watchers, TensorBoardWatcher(folder.path / "tensorboard"))
+    with folder.locked():
+        run = _claim(folder, job)
+        with folder.explaining_failure():
+            job = job.with_code_in(folder.code)
+        backend = SiteBackend(grid, nodes, job, run)
+
+        def paced(schedule: Schedule, server: Server) -> Schedule:
+            # Another schedule may call a node twice in a step, and so make it drop the state
+            # that the checkpoint of the step before needs.
+            if job.experiment.schedule.name != "rounds":
+                return schedule
+            return OneRoundAhead(schedule, server, backend)
+
+        session = Session(job, folder, watchers=watchers, adapt_schedule=paced)
+        try:
+            with deferring_signals(session.interrupted):
+                return drive(session, backend)
+        except (RunError, KeyboardInterrupt) as stop:
+            # `fedens resume` would simulate the run, and here the rows are at the sites.
+            advice = f"fedens resume {folder.path}", "a restart of the server"
+            raise type(stop)(str(stop).replace(*advice)) from stop
+
+
+def prepare_sites(
+    grid: Grid, experiment: Path | str, nodes: Mapping[str, int]
+) -> tuple[ArrayRecord, ConfigRecord]:
+    """Agree with the sites on columns, classes and scaling, for a strategy of Flower's own.
+
+    `nodes` maps a name for each site to its node. Returns the `initial_arrays` and the
+    `train_config` for the strategy's `start`.
+    """
+    job = policy.deployed(Job.of(read_tables(Path(experiment))))
+    server = Server(job, SiteBackend(grid, nodes, job, None))
+    config = ConfigRecord({"weight-decay": at_round(server.experiment.local.weight_decay or 0, 0)})
+    return ArrayRecord(server.learner.model.state_dict()), config
+
+
+def _claim(folder: RunFolder, job: Job) -> str:
+    """The name under which sites keep this folder's state, across Flower's runs."""
+    file = folder.path / _RUN_NAME
+    if not file.exists():
+        folder.require_empty()
+        folder.write(file, secrets.token_hex(8).encode())
+    kept = {copy.read_bytes() for copy in folder.code.glob("*.py")}
+    if folder.checkpoint.exists() and kept != set(job.code.values()):
+        raise InputError(
+            f"The experiment's code differs from the copy in {folder.code}, so the run cannot go "
+            "on. Undo the change, or give --out a new folder."
+        )
+    return file.read_text()
+
+
+def _wait_for_sites(grid: Grid, names: Mapping[bytes, str], deadline: float) -> dict[str, int]:
+    log.info(f"Waiting for {len(names)} sites.")
+    began = time.monotonic()
+    while True:
+        online = {names[n.public_key]: n.node_id for n in grid.get_nodes() if n.public_key in names}
+        if len(online) == len(names):
+            return online
+        if time.monotonic() - began > deadline:
+            raise RunError(
+                f"The sites {listed(sorted(set(names.values()) - online.keys()))} did not connect "
+                f"within runtime.deadline = {deadline:g} s. Read their logs, and check that "
+                "`fedens register` has seen their keys."
+            )
+        time.sleep(0.5)

@@ -1,0 +1,104 @@
+"""From an experiment to the folders of a deployment: one for the server, and one for each site.
+
+docker-compose.yml
+server/             experiment.toml, code/, nodes.toml, tls/
+clients/client-N/   experiment.toml, code/, data/, node.key, tls/ca.crt, state/
+link/               the SuperLink's database
+run/                the run folder
+"""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedens.data import PartitionSettings, load
+from fedens.errors import InputError
+from fedens.federation.experiment import RuntimeSettings
+from fedens.federation.folder import RunFolder
+from fedens.federation.job import Job
+from fedens.runtime.flower.deployment import keys, policy
+from fedens.runtime.flower.deployment.compose import compose_file, site_name
+from fedens.runtime.flower.deployment.node import STATE
+
+COMPOSE_FILE = "docker-compose.yml"
+MAX_SITES = 10_000
+
+_UNPRIVILEGED_USER = "1000:1000"
+
+
+def split(
+    job: Job, out: Path, data: Any = None, sites: Sequence[str] = (), hosts: Sequence[str] = ()
+) -> dict[str, Path]:
+    """Write a deployment to `out`, and return each site's folder by name.
+
+    The sites are the clients of the experiment's partition, each with its rows. With `sites`, no
+    data is read, and they bring their own. `hosts` are the server's public names.
+    """
+    out, job, host_names = out.expanduser().absolute(), policy.deployed(job), keys.host_names(hosts)
+    if {"model", "strategy"} & set(job.experiment.given or ()):
+        raise InputError("Sites cannot be sent an object. Put it in a file, and name file.py:Name.")
+    # Docker may have made the folders that it is about to mount.
+    if out.is_file() or any(path.is_file() for path in out.rglob("*")):
+        raise InputError(f"{out} is not empty, and may hold keys. Give --out a new folder.")
+    if len(set(sites)) < len(sites) or not all(sites):
+        raise InputError(f"The sites {list(sites)} need a name each, and no two the same.")
+    experiment = job.experiment
+    population = (
+        None if sites else load(experiment.data, experiment.partition, experiment.seed, data)
+    )
+    names = population.names if population else sorted(sites)
+    if len(names) > MAX_SITES:
+        raise InputError(
+            f"Each site is a container, and {len(names):,} are more than the limit of "
+            f"{MAX_SITES:,}. Lower --clients, or simulate them with --backend ray."
+        )
+    job = replace(job, experiment=experiment.model_copy(update={"given": None}))
+    folders = {name: out / "clients" / site_name(index) for index, name in enumerate(names)}
+    try:
+        if population:
+            for index, folder in enumerate(folders.values()):
+                population.write_client(index, folder / "data")
+        _write_folders(job, out, folders, host_names)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
+    return folders
+
+
+def _write_folders(job: Job, out: Path, folders: dict[str, Path], host_names: list[Any]) -> None:
+    server = out / "server"
+    for folder in (server, out / "link", out / "run"):
+        folder.mkdir(parents=True, exist_ok=True)
+    _write_experiment(job, server)
+    keys.write_certificates(server, host_names)
+    # A site's own machine and its copy of the data are not described by the server's settings.
+    unplaced = {"partition": PartitionSettings(), "runtime": RuntimeSettings(), "compare": {}}
+    data = job.experiment.data.model_copy(update={"source": "data", "folder": None})
+    at_site = replace(job, experiment=job.experiment.model_copy(update=unplaced | {"data": data}))
+    public_keys = {}
+    for name, folder in folders.items():
+        for inner in (STATE, "data", "tls"):
+            (folder / inner).mkdir(parents=True, exist_ok=True)
+        _write_experiment(at_site, folder)
+        shutil.copy(server / keys.AUTHORITY, folder / keys.AUTHORITY)
+        public_keys[name] = keys.write_node_key(folder)
+    (server / keys.NODES).write_bytes(tomli_w.dumps({"nodes": public_keys}).encode())
+
+    is_root = os.getuid() == 0
+    own = _UNPRIVILEGED_USER if is_root else f"{os.getuid()}:{os.getgid()}"
+    user = os.environ.get("FEDENS_USER", own)
+    (out / ".gitignore").write_text("*\n")  # keys and rows
+    (out / COMPOSE_FILE).write_text(compose_file(len(folders), user))
+    if is_root:
+        uid, gid = map(int, user.split(":"))
+        for path in (out, *out.rglob("*")):
+            os.chown(path, uid, gid)
+
+
+def _write_experiment(job: Job, path: Path) -> None:
+    folder = RunFolder(path)
+    folder.write_experiment(job.with_code_in(folder.code))

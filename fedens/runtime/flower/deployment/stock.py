@@ -1,0 +1,65 @@
+"""A site's answers to Flower's own strategies, which send a `state_dict` and get one back."""
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from torch import Tensor
+
+from fedens.errors import DivergedError
+from fedens.federation.scores import scores
+from fedens.federation.worker import Worker
+from fedens.message import Message, unnest
+from fedens.models.layout import Layout
+from fedens.runtime.flower.deployment import node as site
+from fedens.runtime.flower.deployment.policy import RefusalError
+from fedens.strategies.tally import Tally
+
+
+def train(node: site.Node, content: RecordDict) -> RecordDict:
+    """Local SGD from the arrays in `content`, with FedProx's "proximal-mu" where it is sent."""
+    config = _config(content)
+    strategy = {"name": "fedprox", "mu": config.get("proximal-mu", 0.0)}
+    with node.configured({"strategy": strategy}) as worker:
+        params, buffers = _load(worker, content)
+        round_index = int(str(config["server-round"])) - 1
+        info = {
+            "verb": "train",
+            "tag": "stock",
+            "round_index": round_index,
+            "lr": config.get("lr", worker.job.experiment.local.rate(round_index)),
+            "weight_decay": config.get("weight-decay", 0.0),
+        }
+        arrays = {"client": torch.from_numpy(worker.site.ids), "buffers": buffers}
+        reply = site.train(worker, Message(arrays | {"broadcast/model": params}, info))
+        if failure := reply.info.get("failure"):
+            raise DivergedError(f"Training diverged: {failure['cause']}. Lower local.lr.")
+        sums, model = Tally.from_arrays(reply.arrays).sums, worker.site.learner.model
+        means = {name: total / sums["weight"] for name, total in sums.items()}
+        Layout.of_parameters(model).write(model, params + means["delta"].float())
+        Layout.of_buffers(model).write(model, means["buffers"].float())
+        rows = int(worker.site.sizes("train").sum())
+    metrics = MetricRecord({"num-examples": rows, "train_loss": float(means["loss"])})
+    return RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+
+
+def evaluate(node: site.Node, content: RecordDict) -> RecordDict:
+    """Loss and accuracy on the test rows, or with "split" = "validation" on those."""
+    split = _config(content).get("split", "test")
+    with node.configured({"strategy": {"name": "fedavg"}}) as worker:
+        params, buffers = _load(worker, content)
+        info = {"verb": "evaluate", "splits": [split], "detailed": False, "per_client": False}
+        reply = worker.answer(Message({"model": params, "buffers": buffers}, info))
+    if not (sums := unnest(str(split), reply.arrays)):
+        raise RefusalError(f"This site has fewer {split} rows than data.min_count.")
+    return RecordDict(
+        {"metrics": MetricRecord({"num-examples": int(sums["rows"]), **scores(sums)})}
+    )
+
+
+def _config(content: RecordDict) -> ConfigRecord:
+    return next(iter(content.config_records.values()))
+
+
+def _load(worker: Worker, content: RecordDict) -> tuple[Tensor, Tensor]:
+    model = worker.site.learner.model
+    model.load_state_dict(next(iter(content.array_records.values())).to_torch_state_dict())
+    return Layout.of_parameters(model).read(model), Layout.of_buffers(model).read(model)

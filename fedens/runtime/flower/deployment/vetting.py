@@ -1,0 +1,36 @@
+"""Checking the scores that a site reports. The `Server` checks its updates."""
+
+import math
+
+import torch
+
+from fedens.federation.scores import BINS
+from fedens.message import Message, unnest
+from fedens.runtime.failures import MalformedError
+
+_BY_CLASS = ("support", "predicted", "class_hits")
+
+
+def check_scores(reply: Message, configure: Message, sizes: Message) -> None:
+    """Raise unless `reply` can come from the site that answered `configure` with `sizes`."""
+    classes = len(configure.info["preprocessing"]["classes"])
+    for split in {name.partition("/")[0] for name in reply.arrays}:
+        sums = unnest(split, reply.arrays)
+        if not ("loss" in sums and 0 < sums["rows"] == sizes.arrays[split].sum()):
+            raise MalformedError(f"Its {split} scores are not for the rows that it holds.")
+        for name, array in sums.items():
+            if not _has_shape(name, array.shape, classes) or array.dtype != torch.float64:
+                raise MalformedError(f"Its {split} {name} has the wrong shape or type.")
+            if not array.isfinite().all():
+                raise MalformedError(f"Its {split} {name} is not finite.")
+    for listed in reply.info["per_client"].values():
+        if [client for client, _ in listed] != configure.arrays["ids"].tolist():
+            raise MalformedError("It reports another client's scores.")
+        if not all(value is None or math.isfinite(value) for value in listed[0][1].values()):
+            raise MalformedError("Its own scores are not finite.")
+
+
+def _has_shape(name: str, shape: torch.Size, classes: int) -> bool:
+    if name == "histograms":
+        return shape == (2, classes, BINS)
+    return shape == ((classes,) if name in _BY_CLASS else ())

@@ -1,0 +1,45 @@
+"""What a deployment does to messages, to send fewer and smaller ones."""
+
+import torch
+
+from fedens.message import Message, nest, unnest
+
+_SCORING = "scoring"
+_WEIGHT = "sums/weight"
+
+
+def with_scoring(message: Message, scoring: Message) -> Message:
+    """One message that also carries an `evaluate` call, or the reply to one."""
+    arrays = message.arrays | nest(_SCORING, scoring.arrays)
+    return Message(arrays, message.info | {_SCORING: scoring.info})
+
+
+def without_scoring(message: Message) -> tuple[Message, Message | None]:
+    if _SCORING not in message.info:
+        return message, None
+    arrays = {n: array for n, array in message.arrays.items() if not n.startswith(f"{_SCORING}/")}
+    info = {key: value for key, value in message.info.items() if key != _SCORING}
+    return Message(arrays, info), Message(unnest(_SCORING, message.arrays), message.info[_SCORING])
+
+
+def narrowed(reply: Message) -> Message:
+    """Halve a tally's bytes, and lose nothing.
+
+    One client's float64 sum is its weight times a float32 vector, so that vector is sent instead.
+    """
+    if _WEIGHT not in reply.arrays:
+        return reply
+    weight, exact = reply.arrays[_WEIGHT], {}
+    for name, total in reply.arrays.items():
+        if name.startswith("sums/") and total.ndim and total.dtype == torch.float64:
+            mean = (total / weight).float()
+            if torch.equal(mean.double() * weight, total):
+                exact[name] = mean
+    return Message(reply.arrays | exact, reply.info | {"narrowed": list(exact)})
+
+
+def widened(reply: Message) -> Message:
+    """The inverse of `narrowed`."""
+    info, arrays = dict(reply.info), reply.arrays
+    totals = {name: arrays[name].double() * arrays[_WEIGHT] for name in info.pop("narrowed", ())}
+    return Message(arrays | totals, info)

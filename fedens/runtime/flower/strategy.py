@@ -1,0 +1,146 @@
+"""The consensus controller as a Flower `Strategy`, for your own `ServerApp` and stock clients."""
+
+import logging
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+from torch import Tensor, nn
+
+from fedens.errors import InputError
+from fedens.federation.config import validate
+from fedens.message import Arrays
+from fedens.models.layout import Layout
+from fedens.settings import at_round
+from fedens.strategies.consensus import Consensus
+from fedens.strategies.controller import Controller, disagreement, signals
+from fedens.strategies.parts import ClientUpdate, Ensemble
+from fedens.strategies.tally import Tally
+from fedens.training.settings import LocalSettings
+
+log = logging.getLogger(__name__)
+
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var")
+
+
+class ConsensusStrategy(FedAvg):
+    """The predictor, equaliser, scheduled gain, integrator and output filter.
+
+    `settings` are those of `[strategy]`. The observer needs state on the clients, and is off.
+    `proximal` is sent as "proximal-mu", as Flower's FedProx does, for clients that read it.
+
+    `buffers` names arrays that are not trained. Like whole numbers and BatchNorm's statistics,
+    they are only averaged. `options` go to `FedAvg`, which samples the nodes and evaluates.
+    """
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        buffers: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.settings = validate(Consensus, {"correction": 0.0, **(settings or {})}, "strategy")
+        if self.settings.correction:
+            raise InputError(
+                "strategy.correction needs clients that keep an observer, and stock clients do "
+                "not. Leave it out, or run the fedens server and nodes."
+            )
+        self.buffers = buffers
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        # Later `arrays` are our own filtered output, which never feeds back into training.
+        if server_round == 1:
+            self._begin(arrays)
+        self._start = self._controller.server_rule.broadcast(self._state)["model"]
+        config["proximal-mu"] = at_round(self.settings.proximal, server_round - 1)
+        return super().configure_train(server_round, self._record(self._start), config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        contents, merged = [], Tally()
+        for reply in replies:
+            try:
+                merged = Tally.merge([merged, self._tally(reply)])
+                contents.append(reply.content)
+            except ValueError as error:
+                log.warning(f"Dropped the reply of node {reply.metadata.src_node_id}: {error}")
+        if not contents:
+            return None, None
+        weight = merged.sums["weight"]
+        aggregate = self._controller.aggregate(merged, float(weight), server_round - 1, math.nan)
+        self._state = self._controller.step(self._state, aggregate)
+        self._averaged = {n: merged.sums[f"report/{n}"] / weight for n in self._averaged}
+        metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+        metrics.update(signals(self._state) | {"disagreement": disagreement(merged)})
+        return self._record(self._controller.server_rule.output(self._state)), metrics
+
+    def _begin(self, arrays: ArrayRecord) -> None:
+        self._initial = _tensors(arrays)
+        if strangers := set(self.buffers) - self._initial.keys():
+            raise InputError(f"buffers names {sorted(strangers)}, which the model does not have.")
+        self._averaged = {
+            name: array
+            for name, array in self._initial.items()
+            if name in self.buffers
+            or name.endswith(_BATCH_NORM_STATISTICS)
+            or not array.is_floating_point()
+        }
+        self._controlled = [name for name in self._initial if name not in self._averaged]
+        parameters = nn.ParameterList(self._initial[name].float() for name in self._controlled)
+        self._layout = Layout.of_parameters(parameters)
+        self._controller = Controller.of(
+            self.settings, Ensemble(self._layout, 1, 1, LocalSettings())
+        )
+        self._state = self._controller.server_rule.init(self._vector(self._initial))
+
+    def _tally(self, reply: Message) -> Tally:
+        if reply.has_error():
+            raise ValueError(reply.error.reason)
+        arrays, examples = _read(reply.content, self.weighted_by_key)
+        if _shapes(arrays) != _shapes(self._initial):
+            raise ValueError("its arrays differ in name or shape from the model's")
+        if not all(array.isfinite().all() for array in arrays.values()):
+            raise ValueError("it holds values that are not finite")
+        report = {name: arrays[name].double()[None] for name in self._averaged}
+        update = ClientUpdate((self._vector(arrays) - self._start)[None], report=report)
+        weights = torch.from_numpy(self._controller.weights(np.array([examples])))
+        return self._controller.summarise(update, weights, np.zeros(1, dtype=np.int64))
+
+    def _vector(self, arrays: Arrays) -> Tensor:
+        return torch.cat([arrays[name].float().flatten() for name in self._controlled])
+
+    def _record(self, vector: Tensor) -> ArrayRecord:
+        controlled = zip(self._controlled, self._layout.split(vector).values(), strict=True)
+        values, arrays = dict(controlled) | self._averaged, {}
+        for name, like in self._initial.items():
+            value = values[name] if like.is_floating_point() else values[name].double().round()
+            arrays[name] = value.to(like.dtype)
+        return ArrayRecord(arrays)
+
+
+def _read(content: RecordDict, weight_key: str) -> tuple[Arrays, float]:
+    if len(content.array_records) != 1 or len(content.metric_records) != 1:
+        raise ValueError("it must hold one ArrayRecord and one MetricRecord")
+    [arrays], [metrics] = content.array_records.values(), content.metric_records.values()
+    examples = metrics.get(weight_key)
+    if not (isinstance(examples, int | float) and 0 < examples < math.inf):
+        raise ValueError(f"its {weight_key!r} is {examples!r}, and must be a positive number")
+    return _tensors(arrays), examples
+
+
+def _tensors(record: ArrayRecord) -> Arrays:
+    return dict(record.to_torch_state_dict())
+
+
+def _shapes(arrays: Arrays) -> dict[str, torch.Size]:
+    return {name: array.shape for name, array in arrays.items()}

@@ -1,0 +1,7 @@
+"""The server's entry point: `fedens serve`. See fedens/runtime/flower/deployment/server_app.py."""
+
+import sys
+
+from fedens.cli import main
+
+sys.exit(main(["serve", *sys.argv[1:]]))
