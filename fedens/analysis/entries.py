@@ -10,6 +10,8 @@ from fedens.analysis.statistics import differences, estimate, paired
 from fedens.federation.config import Tables, flattened
 from fedens.strategies.parts import Strategy
 
+RUNS = "runs"
+
 ByClient = dict[str, list[float | None]]
 
 
@@ -19,10 +21,11 @@ class Series:
 
     settings: Tables
     tuning: Tuning | None
-    folders: list[str]
-    fingerprints: list[str]  # of the data as dealt to the clients
-    natural: bool  # whether a client's name means the same site under every seed
     outcomes: list[Outcome]
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [outcome.place.fingerprint for outcome in self.outcomes]
 
     def values(self, key: str) -> list[Any]:
         return [outcome.summary.get(key) for outcome in self.outcomes]
@@ -44,7 +47,7 @@ def entries_of(labels: dict[str, Series], seeds: list[int], metric: Metric) -> d
             strategy=own.settings["strategy"]["name"],
             settings=own.settings,
             tuning=own.tuning,
-            runs=own.folders,
+            runs=[f"{RUNS}/{outcome.place.folder.path.name}" for outcome in own.outcomes],
             failures=[outcome.failure for outcome in own.outcomes],
             test_accuracy=own.values("test_accuracy"),
             scores=scores[label],
@@ -90,9 +93,10 @@ def _beside(
 
 def _by_client(own: Series, seeds: list[int], metric: Metric) -> ByClient:
     found: ByClient = defaultdict(lambda: [None] * len(seeds))
+    same_site = own.outcomes[0].place.natural or len(seeds) == 1
     for index, (seed, clients) in enumerate(zip(seeds, own.values("per_client"), strict=True)):
         for name, scores in (clients or {}).items():
             # A simulated partition deals other rows to the same name under another seed.
-            key = name if own.natural or len(seeds) == 1 else f"{name} (seed {seed})"
+            key = name if same_site else f"{name} (seed {seed})"
             found[key][index] = scores.get(metric.removeprefix("test_"))
     return dict(sorted(found.items()))

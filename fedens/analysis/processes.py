@@ -1,7 +1,8 @@
 """Independent runs side by side, in processes that each import the library once."""
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 import loky
@@ -23,7 +24,7 @@ class Processes:
     """
 
     def __init__(self, count: int) -> None:
-        self._pool = None
+        self._count, self._pool = count, None
         if count > 1:
             self._pool = loky.ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, env=_ONE_THREAD)
 
@@ -34,14 +35,23 @@ class Processes:
         if self._pool:
             self._pool.shutdown(kill_workers=True)
 
-    def results(self, work: Mapping[Key, Callable[[], Result]]) -> Iterator[tuple[Key, Result]]:
-        """Each key with its result, as they end."""
+    def results(
+        self, work: Iterable[tuple[Key, Callable[[], Result]]]
+    ) -> Iterator[tuple[Key, Result]]:
+        """Each key with its result, as they end. Tasks hold data, so few are drawn ahead."""
         if not self._pool:
-            yield from ((key, task()) for key, task in work.items())
+            yield from ((key, task()) for key, task in work)
             return
-        keys: dict[Future[Result], Key] = {self._pool.submit(task): k for k, task in work.items()}
+        waiting = iter(work)
+        running: dict[Future[Result], Key] = {}
         try:
-            yield from ((keys[future], future.result()) for future in as_completed(keys))
+            while True:
+                for key, task in islice(waiting, 2 * self._count - len(running)):
+                    running[self._pool.submit(task)] = key
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    yield running.pop(future), future.result()
         except loky.BrokenProcessPool as error:
             raise RunError(
                 "A process of the comparison ended abruptly, perhaps for lack of memory. Lower "

@@ -1,5 +1,6 @@
 """One run of a comparison: made, continued or reused, and then read."""
 
+import logging
 import shutil
 import tempfile
 from contextlib import suppress
@@ -9,12 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from fedens.analysis.comparison import Metric
+from fedens.data import Population
 from fedens.errors import DivergedError
 from fedens.federation.folder import RunFolder
 from fedens.federation.job import Job
 from fedens.runtime import launch
 
 _warmed_up: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a run is, and on what data."""
+
+    folder: RunFolder
+    fingerprint: str  # of the rows as dealt to the clients
+    natural: bool  # whether a client's name means the same site under every seed
 
 
 @dataclass(frozen=True)
@@ -28,39 +39,50 @@ class Cost:
 
 @dataclass(frozen=True)
 class Outcome:
+    place: Place
     failure: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
     total: Cost | None = None
     to_target: Cost | None = None
 
 
-def complete(job: Job, folder: RunFolder, data: Any) -> str | None:
+def complete(job: Job, folder: RunFolder, population: Population) -> str | None:
     """Bring a run to its end, and return the cause if it diverges."""
+    # Each run would describe the same data and model again.
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
     try:
-        _warm_up(job, data)
+        _warm_up(job, population)
         if folder.checkpoint.exists():
-            launch.resume(job.with_code_in(folder.code), folder, data)
+            launch.resume(job.with_code_in(folder.code), folder, population)
         else:
             # Whatever is there was cut off before its first round.
             shutil.rmtree(folder.path, ignore_errors=True)
-            launch.start(job, folder, data)
+            launch.start(job, folder, population)
     except DivergedError as error:
         return str(error)
+    finally:
+        logging.disable(disabled)
     return None
 
 
-def _warm_up(job: Job, data: Any) -> None:
+def _warm_up(job: Job, population: Population) -> None:
     """Loading the kernels takes longer than many a run, and would count against the first label."""
     experiment = job.experiment
     kind = f"{experiment.model.name} {experiment.runtime.trainer}"
     if experiment.runtime.backend == "local" and kind not in _warmed_up:
+        brief = job.with_settings({"rounds": 1, "local": {"epochs": 1}})
         with tempfile.TemporaryDirectory() as scratch, suppress(DivergedError):
-            launch.start(job.with_settings({"rounds": 1}), RunFolder(Path(scratch)), data)
+            launch.start(brief, RunFolder(Path(scratch)), population)
         _warmed_up.add(kind)
 
 
-def read_outcome(folder: RunFolder, metric: Metric, target: float | None) -> Outcome:
-    summary, lines = folder.read_summary(), folder.read_metrics()
+def read_outcome(
+    place: Place, failure: str | None, metric: Metric, target: float | None
+) -> Outcome:
+    if failure:
+        return Outcome(place, failure)
+    summary, lines = place.folder.read_summary(), place.folder.read_metrics()
     sent = accumulate(line["bytes_up"] + line["bytes_down"] for line in lines)
     spent = accumulate(line["seconds"] for line in lines)
     costs = [
@@ -75,4 +97,4 @@ def read_outcome(folder: RunFolder, metric: Metric, target: float | None) -> Out
         and line.get(metric) is not None
         and sign * line[metric] >= sign * target
     )
-    return Outcome(None, summary, costs[-1], next(reached, None))
+    return Outcome(place, None, summary, costs[-1], next(reached, None))

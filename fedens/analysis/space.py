@@ -39,7 +39,7 @@ def search_space(job: Job, task: Task, pinned: Collection[str]) -> dict[str, Axi
         "local.lr_decay": _axis(RATE_DECAY, local.lr_decay),
         "local.weight_decay": _axis(WEIGHT_DECAY, local.weight_decay),
     }
-    if task.kind == "classification":
+    if task.kind == "classification" and not job.experiment.privacy:
         whiten = ["whiten"] if math.prod(task.shape) <= MAX_WHITENED_FEATURES else []
         choices = sorted({scaling, "standard", *whiten})
         space["data.scaling"] = Axis(CategoricalDistribution(choices), scaling)

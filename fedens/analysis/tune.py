@@ -16,7 +16,6 @@ from fedens.analysis.identity import work_name
 from fedens.analysis.space import Axis, search_space
 from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
 from fedens.analysis.variants import Variant
-from fedens.data import load
 from fedens.errors import DivergedError, InputError
 from fedens.federation.folder import RunFolder
 from fedens.federation.job import Job
@@ -43,7 +42,12 @@ def tune(
     `targets` are validation accuracies to reach early.
     """
     job = variant.job(seed)
-    population = load(job.experiment.data, job.experiment.partition, seed, variant.request.data)
+    if job.experiment.hides_scores:
+        raise InputError(
+            "Tuning would read private validation rows. Declare them no secret by adding 'scores' "
+            "to privacy.public, or leave --tune out."
+        )
+    population = job.population(variant.request.data)
     shard = TuningShard.of(population)
     with serving(job, shard) as server:
         if not server.roster.rows["validation"].any():

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from fedens.federation.config import (
     override,
     validate,
 )
+from fedens.federation.experiment import Experiment
 from fedens.federation.job import Job
 from fedens.federation.request import Request
 from fedens.strategies.catalogue import STRATEGIES, name_of
@@ -58,8 +60,10 @@ def variants_of(
     base: Request, strategies: Choices | None, sweep: Mapping[str, Sequence[Any]]
 ) -> dict[str, Variant]:
     """Each strategy at each point of the sweep's grid. All are checked before any is run."""
-    defined = base.job().experiment.compare
+    defined = validate(Experiment, base.tables).compare
     base = replace(base, tables={key: v for key, v in base.tables.items() if key != "compare"})
+    if base.tables.get("strategy"):
+        base.job()  # a faulty `[strategy]` must not pass because no label uses it
     if strategies is None:
         strategies = list(defined) or [base.strategy or _named(base)]
     labelled = _labelled(strategies)
@@ -74,7 +78,7 @@ def variants_of(
             "Change --strategies or --sweep."
         )
 
-    variants = {}
+    variants, any_personal = {}, False
     for label, choice in labelled:
         variant = _variant(base, choice, defined)
         for values in itertools.product(*sweep.values()):
@@ -83,11 +87,13 @@ def variants_of(
             if name in variants:
                 raise InputError(f"The label {name!r} occurs twice. Give each its own.")
             try:
-                variants[name] = variant.pinning(point)
-                variants[name].request.job()
+                variants[name] = _on_equal_terms(variant.pinning(point), base)
+                any_personal |= variants[name].request.job().strategy.is_personal
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-    return variants
+    # Personal models cannot be scored on a source's own test set, and all must share their rows.
+    rows = {"evaluation.test_set": "clients"} if any_personal else {}
+    return {name: variant.with_settings(rows) for name, variant in variants.items()}
 
 
 def _labelled(strategies: Choices) -> list[tuple[str, Choice]]:
@@ -100,7 +106,7 @@ def _labelled(strategies: Choices) -> list[tuple[str, Choice]]:
         if isinstance(choice, str | dict):
             return choice if isinstance(choice, str) else str(choice.get("name", DEFAULT_STRATEGY))
         strategy = choice() if isinstance(choice, type) else choice
-        return name_of(strategy).rpartition(":")[2]
+        return name if (name := name_of(strategy)) in STRATEGIES else type(strategy).__name__
 
     return [(label(choice), choice) for choice in strategies]
 
@@ -120,21 +126,26 @@ def _variant(base: Request, choice: Choice, defined: dict[str, Tables]) -> Varia
         frozenset(f"strategy.{key}" for key in given.model_fields_set) if given else frozenset()
     )
 
-    # The file's `[strategy]` belongs to the strategy that it names. Only the keys that all
-    # strategies have pass to the others, so that they are compared on equal terms. That goes for
-    # the default strategy's output filter too.
+    # The file's `[strategy]` belongs to the strategy that it names.
+    name = own.get("strategy", {}).get("name", _named(base))
+    table = base.tables.get("strategy", {}) if name == _named(base) else {}
+    tables = base.tables | {"strategy": table | {"name": name}}
+    return Variant(replace(base, tables=tables, strategy=given), pinned).pinning(own)
+
+
+def _on_equal_terms(variant: Variant, base: Request) -> Variant:
+    """Give it the file's values of the keys that all strategies have, and the usual filter."""
     table = base.tables.get("strategy", {})
     shared = {"output_filter": STRATEGIES[DEFAULT_STRATEGY]().output_filter}
     shared |= {key: value for key, value in table.items() if key in Strategy.model_fields}
-    name = own.get("strategy", {}).get("name", _named(base))
-    table = shared | (table if name == _named(base) else {}) | {"name": name}
-    variant = Variant(
-        replace(base, tables=base.tables | {"strategy": table}, strategy=given), pinned
-    )
-    if given:
-        unset = {key: value for key, value in shared.items() if key not in given.model_fields_set}
-        variant = variant.with_settings({"strategy": unset})
-    return variant.pinning(own)
+    for key, value in shared.items():
+        if f"strategy.{key}" not in variant.pinned:
+            # A strategy may refuse, as one without a single model does. That shows as a difference.
+            with suppress(InputError):
+                changed = variant.with_settings({"strategy": {key: value}})
+                changed.request.job()
+                variant = changed
+    return variant
 
 
 def _named(base: Request) -> str:

@@ -13,6 +13,7 @@ from fedens.strategies.asynchronous import FedAsync
 from fedens.strategies.decentralised import DPSGD
 from fedens.strategies.parts import Reducer, Strategy
 from fedens.strategies.reducers import Robust
+from fedens.strategies.references import Reference
 
 if TYPE_CHECKING:
     from fedens.federation.learner import Learner
@@ -38,7 +39,7 @@ def implied_strategy(experiment: Experiment, name: str) -> dict[str, Any]:
 
 
 def combined(experiment: Experiment, strategy: Strategy) -> Experiment:
-    """`experiment` with all that its settings imply. It is refused if they contradict each other."""
+    """`experiment` with all that its settings imply, unless they contradict each other."""
     schedule = _with_defaults(experiment.schedule, name=strategy.only_schedule or "rounds")
     schedule = _with_defaults(schedule, graph="edges" if schedule.edges else None)
     schedule = _with_defaults(schedule, **_SCHEDULE_KEYS.get(schedule.name, {}))
@@ -96,6 +97,12 @@ def _settings_conflicts(experiment: Experiment, strategy: Strategy) -> Iterator[
                 )
     if schedule.name == "gossip":
         yield from _gossip_conflicts(experiment, strategy)
+    for table in ("system", "effort", "faults", "trigger", "compression", "privacy", "reducer"):
+        if isinstance(strategy, Reference) and getattr(experiment, table):
+            yield (
+                f"{name} is no federation, so [{table}] does not apply. Leave it out, or in a "
+                "comparison move it into the other labels' [compare.LABEL] tables."
+            )
     if isinstance(strategy, FedAsync) and experiment.trigger:
         yield (
             "fedasync mixes in whole models, so a client that stays silent would pull the model "
@@ -196,7 +203,7 @@ def _reducer_conflicts(
         )
     if experiment.reducer and learner.habits.reports:
         yield (
-            f"{_reporting(experiment, learner)}, and means of reports would let faulty clients past "
+            f"{_reporting(experiment, learner)}, whose means would let faulty clients past "
             "the reducer. Use a strategy that uploads its update alone."
         )
 

@@ -25,6 +25,7 @@ def available_cores() -> int:
 class EvaluationSettings(Section):
     every: int = Field(default=1, ge=0)  # 0: after the last round only
     patience: int = Field(default=0, ge=0)  # evaluations without a lower validation loss; 0: off
+    test_set: Literal["source", "clients"] = "source"  # "clients": even if the source has its own
 
 
 class OutputSettings(Section):

@@ -68,10 +68,12 @@ class Job:
         return self.given_strategy or _strategy_of(self.experiment.strategy)
 
     def population(self, given: Any = None) -> Population:
-        """The clients of a simulation. `given` is a source in memory."""
+        """The clients of a simulation. `given` is a source in memory, or an earlier result."""
+        if isinstance(given, Population):
+            return given
         experiment = self.experiment
         population = load(experiment.data, experiment.partition, experiment.seed, given)
-        if not self.strategy.is_personal:
+        if not self.strategy.is_personal and experiment.evaluation.test_set == "source":
             return population
         # A source's test set belongs to no client, so each holds out rows of its own instead.
         return replace(population, source=replace(population.source, test=None))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from fedens.federation.roster import enrol
 from fedens.federation.system import dealt
 from fedens.message import Arrays, Message, nest
 from fedens.settings import at_round
+from fedens.strategies.references import Central
 from fedens.strategies.tally import Tally
 from fedens.training.batches import steps_per_epoch
 
@@ -36,6 +37,14 @@ def diverged(round_index: int, cause: str) -> DivergedError:
     return DivergedError(
         f"The run diverged in round {round_index + 1}: {cause}. {DIVERGENCE_REMEDY}"
     )
+
+
+class Output(NamedTuple):
+    """What is scored and saved. These are the first arguments of `Server.evaluate`."""
+
+    params: Tensor
+    buffers: Tensor
+    clusters: Arrays | None = None  # a clustered strategy's "cluster_models" and "cluster"
 
 
 class Server:
@@ -58,7 +67,7 @@ class Server:
                 "No client has enough training rows to take part. Lower data.min_count, or use "
                 "fewer clients."
             )
-        if not rows.all():
+        if not (rows.all() or isinstance(job.strategy, Central)):
             too_small = self.roster.describe(np.flatnonzero(rows == 0))
             log.warning(f"Left out, with fewer training rows than data.min_count: {too_small}.")
         self.job = job.with_settings(self._resolved(job, int(rows.sum())))
@@ -112,7 +121,7 @@ class Server:
             "weight_decay": at_round(local.weight_decay or 0.0, round_index),
         }
         shared = {"buffers": buffers, **nest("broadcast", broadcast)}
-        terms = {name: values[ids] for name, values in self.terms.items()}
+        terms: dict[str, np.ndarray] = {name: values[ids] for name, values in self.terms.items()}
         if discount is not None:
             terms["discount"] = discount
         each = {"client": torch.from_numpy(ids), **nest("own", own or {})}

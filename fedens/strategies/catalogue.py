@@ -14,6 +14,7 @@ from fedens.strategies.feddyn import FedDyn
 from fedens.strategies.fedmuon import FedMuon
 from fedens.strategies.parts import Strategy
 from fedens.strategies.personal import Ditto, FedPer
+from fedens.strategies.references import Central, Solo
 from fedens.strategies.reweighted import FedNova, QFedAvg
 from fedens.usercode import is_reference, load_reference
 
@@ -50,6 +51,8 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "ditto": Ditto,
     "ifca": IFCA,
     "hardmax": Hardmax,
+    "central": Central,
+    "solo": Solo,
 }
 
 

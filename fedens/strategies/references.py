@@ -1,0 +1,63 @@
+"""The two lines that a federation is measured against: pooled data, and no federation at all."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedens.message import Arrays
+from fedens.strategies.cohort import Cohort
+from fedens.strategies.parts import ClientRule, ClientUpdate, Ensemble, Strategy, Unfiltered
+
+
+@dataclass(frozen=True)
+class Offline(ClientRule):
+    """Trains where the model is, so none of its `size` parameters count as sent."""
+
+    size: int
+
+    def unshared_values(self) -> int:
+        return self.size
+
+
+class OwnModel(Offline):
+    """Each client goes on from where it stopped, and ignores the server.
+
+    The server's model is the mean of the clients', which gives `disagreement` its usual meaning.
+    """
+
+    def init(self, params: Tensor) -> Arrays:
+        return {"model": params}
+
+    def update(self, cohort: Cohort, broadcast: Arrays, state: Arrays) -> ClientUpdate:
+        models = cohort.train(state["model"]).delta.add_(state["model"])
+        return ClientUpdate(models - broadcast["model"], {"model": models})
+
+    def personal_models(self, model: Tensor, state: Arrays) -> Tensor:
+        return state["model"]
+
+
+class Reference(Strategy):
+    """No exchange takes place, so there is none to compress, delay, attack or protect."""
+
+    only_schedule = "rounds"
+
+
+class Central(Reference):
+    """One model trains on all clients' training rows, for `local.epochs` epochs a round.
+
+    Rows are pooled after each client has held some out, so it is scored on the usual ones.
+    """
+
+    def client_rule(self, ensemble: Ensemble) -> ClientRule:
+        return Offline(ensemble.layout.size)
+
+
+class Solo(Reference):
+    """Each client trains alone, in the rounds in which it would have taken part."""
+
+    is_personal = True
+
+    output_filter: Unfiltered = 0.0
+
+    def client_rule(self, ensemble: Ensemble) -> ClientRule:
+        return OwnModel(ensemble.layout.size)
