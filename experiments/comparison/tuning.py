@@ -12,7 +12,7 @@ import tomli_w
 
 from fedens.analysis.compare import TUNING_SEED
 from fedens.analysis.tune import tune
-from fedens.analysis.variants import variants_of
+from fedens.analysis.variants import Variant
 from fedens.federation.config import nested
 from fedens.federation.request import Request
 
@@ -24,7 +24,8 @@ VALIDATION_TARGETS = (0.85, 0.87)
 federation, *names = sys.argv[1:]
 folder = Path("runs/tuning")
 folder.mkdir(parents=True, exist_ok=True)
-for name, variant in variants_of(Request.of(HERE / f"{federation}.toml", {}), names, {}).items():
+for name in names:
+    variant = Variant(Request.of(HERE / f"{federation}.toml", {"strategy": name}))
     best = tune(
         name, variant, trials=TRIALS, seed=TUNING_SEED, targets=VALIDATION_TARGETS, folder=folder
     )

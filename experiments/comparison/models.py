@@ -1,0 +1,31 @@
+"""The default Neural ODE against a multilayer perceptron, both under untuned consensus.
+
+python experiments/comparison/models.py
+"""
+
+from pathlib import Path
+
+import fedens
+from fedens.analysis.report.formats import as_markdown
+from fedens.analysis.tables import Table, tables_of
+from fedens.federation.folder import RunFolder
+
+FEDERATIONS = {
+    "digits": {"seed": 100},
+    "spirals": {"seed": 100, "rounds": 100, "data.source": "spirals"},
+    "A": Path(__file__).with_name("a.toml"),
+}
+
+rows = []
+for name, config in FEDERATIONS.items():
+    compared = fedens.compare(
+        config,
+        sweep={"model.name": ["mlp", "sanode"]},
+        out=f"runs/models/{name}",
+    )
+    for label, accuracy, difference, *_ in tables_of(compared.record)[0].rows:
+        entry = compared.record.strategies[label]
+        size = RunFolder(compared.folder / entry.runs[0]).read_summary()["parameters"]
+        rows.append([name, entry.settings["model"]["name"], f"{size:,}", accuracy, difference])
+header = ["federation", "model", "parameters", "test accuracy (%)", "minus mlp"]
+print(as_markdown(Table("", "", header, rows)))
