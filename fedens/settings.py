@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, model_validator
 
-from fedens.errors import unknown
+from fedens.errors import InputError, unknown
 
 # One coefficient for all rounds, or one for each round, of which the last goes on holding.
 PerRound = NonNegativeFloat | Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)]
+_NUMBERS = (int, float, int | None, float | None, PerRound, PerRound | None)
 
 
 def at_round(coefficient: PerRound, round_index: int) -> float:
@@ -33,9 +34,11 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            for key in values:
-                if key not in cls.model_fields:
-                    raise unknown("key", str(key), cls.model_fields)
+    def _refuse_mistakes(cls, values: Any) -> Any:
+        for key, value in values.items() if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", str(key), cls.model_fields)
+            # pydantic would read `clip = true` as 1.
+            if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
+                raise InputError(f"{key} = {value} is not a number. Give it one, or leave it out.")
         return values

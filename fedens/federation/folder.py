@@ -55,9 +55,11 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.model = self.path / "model.safetensors"
+        self.personal = self.path / "personal.safetensors"
         self.partition = self.path / "partition.json"
         self.checkpoint = self.path / "checkpoint" / "state.safetensors"
         self.code = self.path / "code"
+        self._origins = self.code / "origins.json"
 
     def require_empty(self) -> None:
         if self.path.is_file():
@@ -111,6 +113,26 @@ class RunFolder:
     def write_experiment(self, job: Job) -> None:
         tables = with_code_paths(job.experiment.tables(), self.relative)
         self.write(self.experiment, tomli_w.dumps(tables).encode())
+
+    def keep_code(self, job: Job) -> Job:
+        """Copy the user's files into the folder, and return the job that names the copies."""
+        with self.explaining_failure():
+            kept = job.with_code_in(self.code)
+        if job.code:
+            pairs = zip(kept.code, job.code, strict=True)
+            self.write_json(self._origins, {copy.name: str(origin) for copy, origin in pairs})
+        return kept
+
+    def require_unedited_code(self) -> None:
+        """A resumed run uses the copies, so an edit to an original would be silently ignored."""
+        origins = json.loads(self._origins.read_bytes()) if self._origins.exists() else {}
+        for name, origin in origins.items():
+            copy = self.code / name
+            if Path(origin).is_file() and Path(origin).read_bytes() != copy.read_bytes():
+                raise InputError(
+                    f"This run cannot go on, because {origin} is no longer the same as the run's "
+                    f"copy, {copy}. Undo the edit or move the file away, or start a new run."
+                )
 
     def relative(self, file: Path) -> Path:
         """Copies of the user's code are named from the folder, so that it can be moved."""

@@ -46,8 +46,7 @@ def start(
     assert session.population
     with folder.locked():
         folder.require_empty()
-        with folder.explaining_failure():
-            session = replace(session, job=session.job.with_code_in(folder.code))
+        session = replace(session, job=folder.keep_code(session.job))
         folder.write_experiment(session.job)
         try:
             return _launch(session, launcher)
@@ -61,6 +60,7 @@ def resume(
     job: Job, folder: RunFolder, data: Any = None, watchers: Sequence[Watcher] = ()
 ) -> dict[str, Any]:
     with folder.locked():
+        folder.require_unedited_code()
         return _launch(_session(job, folder, data, watchers))
 
 

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedens.errors import InputError, RunError
+from fedens.federation.store import StateStore
+
+CLIENTS = 5
+EVERYONE = np.arange(CLIENTS)
+calls = st.lists(st.tuples(st.sets(st.sampled_from(range(CLIENTS)), min_size=1), st.booleans()))
+
+
+@pytest.mark.parametrize("memory", [0, 2**20])
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(calls)
+def test_state_changes_only_when_a_call_is_accepted(memory, calls):
+    store = StateStore({"count": torch.ones(2), "kept": torch.tensor(7.0)}, CLIENTS, memory)
+    expected = torch.ones(CLIENTS, 2)
+    for number, (clients, accepted) in enumerate(calls):
+        positions = np.array(sorted(clients))
+        store.begin(str(number), positions)
+        store.write(positions, {"count": store.read(positions)["count"] + number})
+        assert torch.equal(store.read(EVERYONE)["count"], expected)
+        store.settle(str(number) if accepted else "an earlier call")
+        expected[positions] += number * accepted
+
+    copy = StateStore({"count": torch.ones(2), "kept": torch.tensor(7.0)}, CLIENTS, memory)
+    copy.restore(*store.export())
+    for each in (store, copy):
+        assert torch.equal(each.read(EVERYONE)["count"], expected)
+        assert (each.read(EVERYONE)["kept"] == 7).all()
+
+
+def test_state_that_was_not_declared_is_refused():
+    store = StateStore({"count": torch.ones(2)}, CLIENTS, 2**20)
+    store.begin("call", EVERYONE)
+    with pytest.raises(InputError, match="Declare each entry"):
+        store.write(EVERYONE, {"other": torch.ones(CLIENTS, 2)})
+
+
+def test_state_too_large_for_the_disk_is_refused():
+    with pytest.raises(RunError, match="TMPDIR"):
+        StateStore({"count": torch.ones(1000)}, CLIENTS, 0).require_room(10**15)
