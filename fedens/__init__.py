@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fedens.api import (
         Compared,
         Run,
+        audit,
         catalogue,
         compare,
         inspect,
@@ -48,6 +49,7 @@ __all__ = [
     "ServerRule",
     "Strategy",
     "Tally",
+    "audit",
     "catalogue",
     "compare",
     "inspect",

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from fedens import data as sources
+from fedens.analysis.audit import Audit, audit_client
 from fedens.analysis.comparison import Comparison
 from fedens.analysis.stability import Stability, analyse
 from fedens.analysis.variants import Choices
-from fedens.federation.experiment import RuntimeSettings
+from fedens.federation.config import validate
+from fedens.federation.experiment import Experiment, RuntimeSettings
 from fedens.federation.folder import RunFolder, new_folder
 from fedens.federation.job import Job, ModelSource
 from fedens.federation.request import Config, Request
@@ -26,6 +28,7 @@ from fedens.federation.watchers import Callback, CallbackWatcher, ProgressBar, W
 from fedens.models.catalogue import MODELS, SOLVERS
 from fedens.runtime import launch
 from fedens.strategies.catalogue import STRATEGIES
+from fedens.strategies.reducers import REDUCERS
 
 PathLike = str | os.PathLike[str]
 
@@ -127,7 +130,7 @@ def compare(
         target=target,
         sweep=sweep or {},
     )
-    if request.job().experiment.output.report:
+    if validate(Experiment, request.tables).output.report:
         report(folder, model=request.model, trust_code=True)
     return Compared(folder, record)
 
@@ -162,6 +165,19 @@ def stability(config: Config = None, **settings: Any) -> Stability:
     return analyse(request.job(), request.data)
 
 
+def audit(
+    config: Config = None,
+    *,
+    target: str | None = None,
+    rows: int = 1,
+    iterations: int = 200,
+    **settings: Any,
+) -> Audit:
+    """Try to rebuild `rows` rows of the simulated client `target` from its update."""
+    request = Request.of(config, settings)
+    return audit_client(request.job(), request.data, target, rows, iterations)
+
+
 def split(
     config: Config = None,
     *,
@@ -192,14 +208,25 @@ def serve(folder: PathLike, *, out: PathLike, superlink: str = "127.0.0.1:8000")
 
 
 def load(
-    folder: PathLike, *, model: ModelSource | str | None = None, trust_code: bool = False
+    folder: PathLike,
+    *,
+    model: ModelSource | str | None = None,
+    trust_code: bool = False,
+    client: str | None = None,
 ) -> TrainedModel:
     """A run's saved model, with its preprocessing and label names.
 
+    After a personal or clustered strategy, that is the shared model unless a `client` is named.
     Loading runs no code that you have not named. For a model of your own, pass it as `model`, or
     allow the copy in the run folder with `trust_code`.
     """
-    return load_model(Path(folder).expanduser(), model, trust_code)
+    path = Path(folder).expanduser()
+    if client is None and RunFolder(path).personal.is_file():
+        logging.getLogger(__name__).warning(
+            "This is the shared model, but the run's scores are those of its personal models. "
+            "For one of those, use fedens.load(folder, client=NAME)."
+        )
+    return load_model(path, model, trust_code, client)
 
 
 def catalogue() -> dict[str, list[str]]:
@@ -212,6 +239,7 @@ def catalogue() -> dict[str, list[str]]:
         "partitions": list(sources.PARTITIONS),
         "scalings": list(sources.SCALINGS),
         "schedules": list(SCHEDULES),
+        "reducers": list(REDUCERS),
         "trainers": list(get_args(RuntimeSettings.model_fields["trainer"].annotation)),
         "backends": list(launch.BACKENDS),
     }

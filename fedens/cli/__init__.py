@@ -5,10 +5,10 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from fedens.cli import compare, deploy, describe, predict, report, split, stability, train
+from fedens.cli import audit, compare, deploy, describe, predict, report, split, stability, train
 from fedens.errors import InputError, RunError
 
-COMMANDS = (train, compare, predict, report, stability, split, deploy, describe)
+COMMANDS = (train, compare, predict, report, stability, audit, split, deploy, describe)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

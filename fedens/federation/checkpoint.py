@@ -41,11 +41,6 @@ class Progress:
     seconds: float = 0.0
     loss_limit: float | None = None  # a training loss above this counts as divergence
 
-    @property
-    def clusters(self) -> Arrays:
-        """The models of a clustered strategy, and which one is each client's."""
-        return {n: self.state[n] for n in ("cluster_models", "cluster") if n in self.state}
-
 
 @dataclass(frozen=True)
 class Checkpoint:

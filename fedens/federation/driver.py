@@ -153,8 +153,9 @@ class _Driver:
             last, _ = self._evaluate(self.progress)
             best = last if last.beats(best) else best
         assert best
-        more = self.schedule.summary(self.progress.state)
-        return write_results(self.folder, self.judge, self.progress, best, self.clock_zero, more)
+        return write_results(
+            self.folder, self.judge, self.schedule, self.progress, best, self.clock_zero
+        )
 
     def _round(self) -> dict[str, Any]:
         began, index = time.perf_counter(), self.progress.rounds
@@ -188,8 +189,8 @@ class _Driver:
         return limit
 
     def _evaluate(self, progress: Progress) -> tuple[Candidate, dict[str, Any]]:
-        params, buffers = self.schedule.output(progress.state)
-        found = self.judge.round_scores(params, buffers, progress.clusters)
+        params, buffers, clusters = self.schedule.output(progress.state)
+        found = self.judge.round_scores(params, buffers, clusters)
         _require_finite(found, progress.rounds - 1)
         # Only the last round's personal models are kept, so no earlier round can be chosen.
         loss = None if self.server.learner.is_personal else found.get("val_loss")

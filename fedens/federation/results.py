@@ -10,7 +10,9 @@ from typing import Any
 from fedens.federation.checkpoint import Candidate, Progress
 from fedens.federation.folder import FORMAT_VERSION, RunFolder
 from fedens.federation.judge import MAX_LISTED_CLIENTS, Judge
+from fedens.federation.personal_models import save_personal_models
 from fedens.federation.saved_model import save_model
+from fedens.federation.schedules.catalogue import Schedule
 from fedens.message import Arrays
 from fedens.models.layout import Layout
 
@@ -18,22 +20,23 @@ from fedens.models.layout import Layout
 def write_results(
     folder: RunFolder,
     judge: Judge,
+    schedule: Schedule,
     progress: Progress,
     chosen: Candidate,
     clock_zero: float,
-    of_schedule: dict[str, Any],
 ) -> dict[str, Any]:
-    """`of_schedule` adds to the summary, and may withhold what is in it."""
     server, learner, experiment = judge.server, judge.learner, judge.server.experiment
-    early_exit = {}
+    early_exit, last = {}, schedule.output(progress.state)
     if experiment.model.turnpike:
-        chosen, early_exit["exit_step"] = _with_early_exit(judge, chosen, progress.clusters)
-    found = judge.final_scores(chosen.params, chosen.buffers, progress.clusters)
+        chosen, early_exit["exit_step"] = _with_early_exit(judge, chosen, last.clusters)
+    found = judge.final_scores(chosen.params, chosen.buffers, last.clusters)
     found |= judge.distance(chosen.params)
-    if progress.clusters and len(server.roster.names) <= MAX_LISTED_CLIENTS:
-        joined = progress.clusters["cluster"].tolist()
+    if last.clusters and len(server.roster.names) <= MAX_LISTED_CLIENTS:
+        joined = last.clusters["cluster"].tolist()
         found["clusters"] = dict(zip(server.roster.names, joined, strict=True))
     save_model(folder, server, chosen)
+    if learner.is_personal:
+        save_personal_models(folder, server, last)
     tested = found.get("test_loss") is not None
     summary = {
         "format_version": FORMAT_VERSION,
@@ -59,13 +62,15 @@ def write_results(
         "setup_bytes": server.setup_bytes,
         "versions": versions(),
         **found,
-        **of_schedule,
+        **schedule.summary(progress.state),  # last, since it may withhold some of the above
     }
     folder.write_json(folder.summary, summary)
     return summary
 
 
-def _with_early_exit(judge: Judge, chosen: Candidate, clusters: Arrays) -> tuple[Candidate, int]:
+def _with_early_exit(
+    judge: Judge, chosen: Candidate, clusters: Arrays | None
+) -> tuple[Candidate, int]:
     """Stop the flow at the first step whose validation accuracy is that of the whole flow."""
     layout = Layout.of_buffers(judge.learner.model)
     last = int(layout.split(chosen.buffers)["exit_step"])

@@ -17,6 +17,7 @@ from fedens.federation.checkpoint import Candidate
 from fedens.federation.config import anchor, flattened, validate, with_code_paths
 from fedens.federation.folder import FORMAT_VERSION, RunFolder, check_format
 from fedens.federation.job import ModelSource
+from fedens.federation.personal_models import read_personal_model
 from fedens.federation.server import Server
 from fedens.message import Message, nest, unnest, unshared
 from fedens.models.catalogue import build_model
@@ -68,7 +69,9 @@ def save_model(folder: RunFolder, server: Server, chosen: Candidate) -> None:
     )
 
 
-def load_model(path: Path, model: ModelSource | str | None, trust_code: bool) -> TrainedModel:
+def load_model(
+    path: Path, model: ModelSource | str | None, trust_code: bool, client: str | None = None
+) -> TrainedModel:
     folder = RunFolder(path.parent if path.is_file() else path)
     file = path if path.is_file() else folder.model
     folder.require_finished(file)
@@ -109,4 +112,6 @@ def load_model(path: Path, model: ModelSource | str | None, trust_code: bool) ->
         )
     except RuntimeError as error:
         raise InputError(f"{error}\nName the model that the run trained.") from None
+    if client is not None:
+        Layout.of_parameters(network).write(network, read_personal_model(folder, str(client)))
     return TrainedModel(network, preprocessing).eval()

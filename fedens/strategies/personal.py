@@ -91,7 +91,7 @@ class Tethered(ClientRule):
     def update(self, cohort: Cohort, broadcast: Arrays, state: Arrays) -> ClientUpdate:
         z = broadcast["model"]
         own = self.personal_models(z, state)
-        # The personal pass is counted as work, but the round's loss and buffers are the shared one's.
+        # The personal pass counts as work, but the round's loss and buffers are the shared one's.
         beside = replace(cohort)
         own += beside.train(own, gain=self.pull, offset=-self.pull * z).delta
         cohort.meter.checks += beside.meter.steps

@@ -58,7 +58,7 @@ class Ledger:
         return (self.file.stat().st_size - _HEADER) // _BLOCK
 
     def uniform(self, purpose: str, round_index: int, count: int) -> NDArray[np.float64]:
-        """Draws from (0, 1), by SHAKE-256. NumPy's generators betray their state in their output."""
+        """Draws from (0, 1), by SHAKE-256. A NumPy generator's output betrays its state."""
         stream = hashlib.shake_256(self._key + f"{purpose} {round_index}".encode())
         bits = np.frombuffer(stream.digest(8 * count), dtype="<u8")
         return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
@@ -85,7 +85,7 @@ class Ledger:
             raise RunError(
                 f"Round {round_index + 1} was released before, from other updates or settings, and "
                 "a second release would break the privacy guarantee. Resume with the machine, "
-                "runtime.trainer and clients of the first attempt, or end the run at its checkpoint."
+                "runtime.trainer and clients of the first attempt, or stop at the checkpoint."
             )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedens.federation.schedules.arrivals import Arrivals, Trip
 from fedens.federation.schedules.attendance import clock_summary, mean_buffers, training_metrics
-from fedens.federation.server import Server
+from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.strategies.asynchronous import FedAsync
 from fedens.strategies.controller import signals
@@ -23,7 +23,7 @@ _VERSION = "version/"
 
 
 class Buffered:
-    """One step of the server rule for each round, on updates scaled by (1 + staleness)^−exponent."""
+    """A step of the server rule for each round, on updates scaled by (1 + staleness)^−exponent."""
 
     def __init__(self, server: Server, per_step: int) -> None:
         self.server, self.arrivals = server, Arrivals(server, per_step)
@@ -34,8 +34,8 @@ class Buffered:
     def init(self, params: Tensor, buffers: Tensor) -> Arrays:
         return self.rule.init(params) | {"buffers": buffers} | self.arrivals.init()
 
-    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
-        return self.rule.output(state), state["buffers"]
+    def output(self, state: Arrays) -> Output:
+        return Output(self.rule.output(state), state["buffers"])
 
     def summary(self, state: Arrays) -> dict[str, Any]:
         return clock_summary(state)
@@ -100,7 +100,7 @@ class Mixing(Buffered):
         versions: Versions,
         discounts: np.ndarray,
     ) -> tuple[Arrays, Tally]:
-        model, version, waves = state["model"], round_index * len(trips), []
+        model, version, waves = state["model"], round_index * len(trips), list[Tally]()
         waiting, deltas = trips, dict[Trip, Tensor | None]()
         for trip, discount in zip(trips, discounts.tolist(), strict=True):
             if trip not in deltas:

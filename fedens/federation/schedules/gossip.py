@@ -20,7 +20,7 @@ from fedens.federation.schedules.attendance import (
     mean_buffers,
     training_metrics,
 )
-from fedens.federation.server import Server
+from fedens.federation.server import Output, Server
 from fedens.message import Arrays, nest, unnest
 from fedens.randomness import keyed_generator
 from fedens.strategies.controller import signals
@@ -59,8 +59,8 @@ class Gossip:
             **nest("nodes", nodes),
         } | self.attendance.init()
 
-    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
-        return state["model"], state["buffers"]
+    def output(self, state: Arrays) -> Output:
+        return Output(state["model"], state["buffers"])
 
     def summary(self, state: Arrays) -> dict[str, Any]:
         return {"spectral_gap": self.first_graph.spectral_gap(), **clock_summary(state)}

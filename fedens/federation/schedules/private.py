@@ -1,7 +1,7 @@
 """Rounds with client-level differential privacy (McMahan, Ramage, Talwar and Zhang 2018)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,10 +40,11 @@ class PrivateRounds(Rounds):
         """The ledger is opened last, so that a run that is refused leaves none behind."""
         super().__init__(server)
         privacy, ensemble = server.experiment.privacy, server.learner.ensemble
-        assert privacy and privacy.noise and privacy.delta, "the server resolves them"
+        assert privacy
+        noise, delta = cast(tuple[float, float], (privacy.noise, privacy.delta))  # resolved by now
         self.expected = ensemble.clients_per_round
-        self.rate, self.deviation = self.expected / ensemble.clients, privacy.noise * privacy.clip
-        self.accountant = Accountant(self.rate, privacy.noise, privacy.delta)
+        self.rate, self.deviation = self.expected / ensemble.clients, noise * privacy.clip
+        self.accountant = Accountant(self.rate, noise, delta)
         self.ledger = open_ledger()
 
     def init(self, params: Tensor, buffers: Tensor) -> Arrays:

@@ -10,7 +10,7 @@ from fedens.federation.schedules.attendance import (
     mean_buffers,
     training_metrics,
 )
-from fedens.federation.server import Server
+from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.strategies.controller import signals
 from fedens.strategies.tally import Tally
@@ -27,8 +27,9 @@ class Rounds:
     def init(self, params: Tensor, buffers: Tensor) -> Arrays:
         return self.rule.init(params) | {"buffers": buffers} | self.attendance.init()
 
-    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
-        return self.rule.output(state), state["buffers"]
+    def output(self, state: Arrays) -> Output:
+        clusters = {name: state[name] for name in ("cluster_models", "cluster") if name in state}
+        return Output(self.rule.output(state), state["buffers"], clusters)
 
     def summary(self, state: Arrays) -> dict[str, Any]:
         return clock_summary(state)
