@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from fedens.analysis.comparison import FILE_NAME, Comparison, Metric, Tuning
 from fedens.analysis.entries import RUNS, Series, differing_settings, entries_of
 from fedens.analysis.identity import work_name
 from fedens.analysis.processes import Processes
-from fedens.analysis.runs import Place, complete, read_outcome
+from fedens.analysis.runs import Place, complete, is_finished, read_outcome
 from fedens.analysis.variants import Choices, Variant, variants_of
 from fedens.data import Population
 from fedens.errors import InputError
@@ -57,7 +58,7 @@ def compare(
     # A backend with processes of its own is given the whole machine, one run at a time.
     is_local = all(job.experiment.runtime.backend == "local" for job in jobs)
     count = min(experiment.runtime.workers or available_cores(), len(variants) * seeds)
-    with folder.locked(), Processes(count if is_local else 1) as processes:
+    with _interruptible(folder), folder.locked(), Processes(count if is_local else 1) as processes:
         folder.write(folder.path / _MARKER, b"")
         tunings: dict[str, Tuning] = {}
         if trials:
@@ -84,6 +85,14 @@ def compare(
         )
         folder.write_json(folder.path / FILE_NAME, comparison.model_dump(mode="json"))
     return comparison
+
+
+@contextmanager
+def _interruptible(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"To go on, repeat the command with --out {folder.path}") from None
 
 
 def _tune(
@@ -127,7 +136,7 @@ def _run(
                     population.partition.name == "natural",
                 )
                 places[label, seed] = Place(folder, population.fingerprint, natural)
-                if folder.summary.exists():
+                if is_finished(folder, job):
                     end((label, seed), None, "reused")
                 else:
                     yield (label, seed), partial(complete, job, folder, population)

@@ -1,11 +1,14 @@
 """Independent runs side by side, in processes that each import the library once."""
 
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
 from typing import Any, Self, TypeVar
 
 import loky
+import psutil
 
 from fedens.errors import RunError
 
@@ -13,7 +16,6 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_IDLE_SECONDS = 10  # after which a process ends itself, in case its parent was killed
 
 
 class Processes:
@@ -26,7 +28,9 @@ class Processes:
     def __init__(self, count: int) -> None:
         self._count, self._pool = count, None
         if count > 1:
-            self._pool = loky.ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, env=_ONE_THREAD)
+            self._pool = loky.ProcessPoolExecutor(
+                count, initializer=_end_with, initargs=(os.getpid(),), env=_ONE_THREAD
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -57,3 +61,15 @@ class Processes:
                 "A process of the comparison ended abruptly, perhaps for lack of memory. Lower "
                 "--workers, and repeat the command with the same --out to keep the finished runs."
             ) from error
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot end its processes, so each watches for that."""
+
+    def watch() -> None:
+        try:
+            psutil.Process(parent).wait()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

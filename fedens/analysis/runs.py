@@ -11,7 +11,8 @@ from typing import Any
 
 from fedens.analysis.comparison import Metric
 from fedens.data import Population
-from fedens.errors import DivergedError
+from fedens.errors import DivergedError, InputError
+from fedens.federation.config import read_tables
 from fedens.federation.folder import RunFolder
 from fedens.federation.job import Job
 from fedens.runtime import launch
@@ -44,6 +45,18 @@ class Outcome:
     summary: dict[str, Any] = field(default_factory=dict)
     total: Cost | None = None
     to_target: Cost | None = None
+
+
+def is_finished(folder: RunFolder, job: Job) -> bool:
+    if (
+        folder.experiment.exists()
+        and read_tables(folder.experiment)["rounds"] != job.experiment.rounds
+    ):
+        raise InputError(
+            f"{folder.path} was resumed with another number of rounds, and no longer belongs to "
+            "this comparison. Move it elsewhere."
+        )
+    return folder.summary.exists()
 
 
 def complete(job: Job, folder: RunFolder, population: Population) -> str | None:

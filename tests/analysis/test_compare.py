@@ -166,6 +166,12 @@ def test_an_unfinished_run_is_continued(compare, tmp_path):
     )
 
 
+def test_a_run_that_was_extended_is_not_passed_off_as_the_original(compare):
+    fedens.resume(runs_of(compare("fedavg", seeds=1), "fedavg")[0].path, rounds=6)
+    with pytest.raises(fedens.InputError, match="another number of rounds"):
+        compare("fedavg", seeds=1)
+
+
 def test_objects_cross_to_other_processes_and_give_the_same_results(compare):
     class Mine(fedens.Strategy):
         pass
