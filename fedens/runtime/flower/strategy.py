@@ -38,6 +38,11 @@ class ConsensusStrategy(FedAvg):
     they are only averaged. `options` go to `FedAvg`, which samples the nodes and evaluates.
     """
 
+    # Set in the first round, from the initial arrays.
+    _controller: Controller
+    _state: Arrays
+    _averaged: Arrays
+
     def __init__(
         self,
         settings: Mapping[str, Any] | None = None,

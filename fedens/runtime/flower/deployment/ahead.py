@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fedens.federation.schedules.catalogue import Schedule
-from fedens.federation.server import Server
+from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.runtime.flower.deployment.backend import SiteBackend
 
@@ -35,8 +35,11 @@ class OneRoundAhead:
     def init(self, params: Tensor, buffers: Tensor) -> Arrays:
         return self.schedule.init(params, buffers)
 
-    def output(self, state: Arrays) -> tuple[Tensor, Tensor]:
+    def output(self, state: Arrays) -> Output:
         return self.schedule.output(state)
+
+    def summary(self, state: Arrays) -> dict[str, Any]:
+        return self.schedule.summary(state)
 
     def step(self, state: Arrays, round_index: int) -> Step:
         ready, self._ready = self._ready, None

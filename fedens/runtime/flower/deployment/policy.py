@@ -12,6 +12,7 @@ from fedens.errors import InputError
 from fedens.federation.config import Tables, flattened, read_tables, with_code_paths
 from fedens.federation.job import Job
 from fedens.runtime.flower.deployment.keys import require
+from fedens.strategies.references import Reference
 from fedens.usercode import is_reference
 
 EXPERIMENT = "experiment.toml"
@@ -20,7 +21,7 @@ DEFAULT_MIN_COUNT = 5
 _SERVERS_DATA_KEYS = {"test_fraction", "validation_fraction", "scaling", "augment", "classes"}
 # These decide what is learnt, so a site that differs is refused and not quietly followed.
 _AGREED_DATA_KEYS = {"label", "drop", "categorical", "numeric", "missing", "label_map"}
-_UNSENT_TABLES = ("partition", "runtime", "output", "compare")
+_LOCAL_TABLES = ("data", "partition", "runtime", "output", "compare")
 
 
 class RefusalError(InputError):
@@ -33,9 +34,15 @@ def read_job(folder: Path) -> Job:
 
 
 def deployed(job: Job) -> Job:
-    if job.experiment.data.min_count is not None:
-        return job
-    return job.with_settings({"data": {"min_count": DEFAULT_MIN_COUNT}})
+    """`job` with a deployment's defaults. The server holds no rows, so sites hold the test set."""
+    if isinstance(job.strategy, Reference):
+        raise RefusalError(
+            f"{job.experiment.strategy['name']} is no federation, and would take a site's rows or "
+            "its own model away. Simulate it with `fedens run`."
+        )
+    given = job.experiment.data.min_count
+    data = {"min_count": DEFAULT_MIN_COUNT if given is None else given}
+    return job.with_settings({"data": data, "evaluation": {"test_set": "clients"}})
 
 
 def proposal(job: Job) -> Tables:
@@ -47,7 +54,7 @@ def proposal(job: Job) -> Tables:
 
 def follow(own: Job, proposed: Tables) -> Job:
     """The job of a site whose file holds `own`, when the server asks for `proposed`."""
-    tables = {key: value for key, value in proposed.items() if key not in (*_UNSENT_TABLES, "data")}
+    tables = _training_tables(proposed)
     permitted = _references(_by_content(own)).values()
     for key, reference in _references(tables).items():
         if reference not in permitted:
@@ -58,7 +65,7 @@ def follow(own: Job, proposed: Tables) -> Job:
     files = {_content_name(source): file for file, source in own.code.items()}
     tables = with_code_paths(tables, files.__getitem__)
     data = _data_table(own.experiment.data.model_dump(mode="json"), proposed["data"])
-    return Job.of(tables | {"data": data, "runtime": own.experiment.runtime.model_dump()})
+    return deployed(Job.of(tables | {"data": data, "runtime": own.experiment.runtime.model_dump()}))
 
 
 def _data_table(own: dict[str, Any], proposed: dict[str, Any]) -> dict[str, Any]:
@@ -73,9 +80,12 @@ def _data_table(own: dict[str, Any], proposed: dict[str, Any]) -> dict[str, Any]
 
 
 def _by_content(job: Job) -> Tables:
-    tables = job.experiment.tables()
-    sent = {key: value for key, value in tables.items() if key not in (*_UNSENT_TABLES, "data")}
-    return with_code_paths(sent, lambda file: _content_name(job.code[file]))
+    tables = _training_tables(job.experiment.tables())
+    return with_code_paths(tables, lambda file: _content_name(job.code[file]))
+
+
+def _training_tables(tables: Tables) -> Tables:
+    return {key: value for key, value in tables.items() if key not in _LOCAL_TABLES}
 
 
 def _content_name(source: bytes) -> Path:

@@ -28,6 +28,7 @@ from fedens.settings import at_round
 log = logging.getLogger(__name__)
 
 _RUN_NAME = "checkpoint/run-name"
+_OUR_SERVERS_TABLES = {"system", "effort", "trigger", "compression", "privacy", "reducer"}
 
 app = ServerApp()
 
@@ -83,7 +84,13 @@ def prepare_sites(
     `nodes` maps a name for each site to its node. Returns the `initial_arrays` and the
     `train_config` for the strategy's `start`.
     """
-    job = policy.deployed(Job.of(read_tables(Path(experiment))))
+    tables = read_tables(Path(experiment))
+    if unused := sorted(tables.keys() & _OUR_SERVERS_TABLES):
+        raise InputError(
+            f"[{unused[0]}] takes the fedens server, and would have no effect under a strategy of "
+            "Flower's. Leave it out, or use `fedens serve`."
+        )
+    job = policy.deployed(Job.of(tables | {"strategy": {"name": "fedavg"}, "schedule": {}}))
     server = Server(job, SiteBackend(grid, nodes, job, None))
     config = ConfigRecord({"weight-decay": at_round(server.experiment.local.weight_decay or 0, 0)})
     return ArrayRecord(server.learner.model.state_dict()), config

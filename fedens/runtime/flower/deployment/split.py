@@ -16,9 +16,9 @@ from typing import Any
 
 import tomli_w
 
-from fedens.data import PartitionSettings, load
 from fedens.errors import InputError
-from fedens.federation.experiment import RuntimeSettings
+from fedens.federation.config import validate
+from fedens.federation.experiment import Experiment
 from fedens.federation.folder import RunFolder
 from fedens.federation.job import Job
 from fedens.runtime.flower.deployment import keys, policy
@@ -47,17 +47,15 @@ def split(
         raise InputError(f"{out} is not empty, and may hold keys. Give --out a new folder.")
     if len(set(sites)) < len(sites) or not all(sites):
         raise InputError(f"The sites {list(sites)} need a name each, and no two the same.")
-    experiment = job.experiment
-    population = (
-        None if sites else load(experiment.data, experiment.partition, experiment.seed, data)
-    )
+    population = None if sites else job.population(data)
     names = population.names if population else sorted(sites)
     if len(names) > MAX_SITES:
         raise InputError(
             f"Each site is a container, and {len(names):,} are more than the limit of "
             f"{MAX_SITES:,}. Lower --clients, or simulate them with --backend ray."
         )
-    job = replace(job, experiment=experiment.model_copy(update={"given": None}))
+    job.experiment.schedule.cohort_size(len(names))
+    job = replace(job, experiment=job.experiment.model_copy(update={"given": None}))
     folders = {name: out / "clients" / site_name(index) for index, name in enumerate(names)}
     try:
         if population:
@@ -75,10 +73,13 @@ def _write_folders(job: Job, out: Path, folders: dict[str, Path], host_names: li
         folder.mkdir(parents=True, exist_ok=True)
     _write_experiment(job, server)
     keys.write_certificates(server, host_names)
-    # A site's own machine and its copy of the data are not described by the server's settings.
-    unplaced = {"partition": PartitionSettings(), "runtime": RuntimeSettings(), "compare": {}}
-    data = job.experiment.data.model_copy(update={"source": "data", "folder": None})
-    at_site = replace(job, experiment=job.experiment.model_copy(update=unplaced | {"data": data}))
+    # The server's settings describe neither a site's machine nor where its rows lie.
+    tables = job.experiment.tables()
+    tables = {key: tables[key] for key in tables.keys() - {"partition", "runtime", "compare"}}
+    data = {key: value for key, value in tables["data"].items() if key != "folder"}
+    at_site = replace(
+        job, experiment=validate(Experiment, tables | {"data": data | {"source": "data"}})
+    )
     public_keys = {}
     for name, folder in folders.items():
         for inner in (STATE, "data", "tls"):

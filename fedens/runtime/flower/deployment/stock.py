@@ -43,12 +43,12 @@ def train(node: site.Node, content: RecordDict) -> RecordDict:
 
 def evaluate(node: site.Node, content: RecordDict) -> RecordDict:
     """Loss and accuracy on the test rows, or with "split" = "validation" on those."""
-    split = _config(content).get("split", "test")
+    split = str(_config(content).get("split", "test"))
     with node.configured({"strategy": {"name": "fedavg"}}) as worker:
         params, buffers = _load(worker, content)
         info = {"verb": "evaluate", "splits": [split], "detailed": False, "per_client": False}
         reply = worker.answer(Message({"model": params, "buffers": buffers}, info))
-    if not (sums := unnest(str(split), reply.arrays)):
+    if not (sums := unnest(split, reply.arrays)):
         raise RefusalError(f"This site has fewer {split} rows than data.min_count.")
     return RecordDict(
         {"metrics": MetricRecord({"num-examples": int(sums["rows"]), **scores(sums)})}

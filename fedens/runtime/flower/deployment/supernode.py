@@ -15,7 +15,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from flwr.proto.fleet_pb2 import DeactivateNodeRequest
 from flwr.supercore.constant import TaskType
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message
@@ -92,7 +91,7 @@ def _end_old_session(folder: Path, proxy: str) -> None:
     key = load_ssh_private_key((folder / keys.NODE_KEY).read_bytes(), None)
     if not (isinstance(key, ec.EllipticCurvePrivateKey) and (folder / _NODE_ID).exists()):
         return
-    signer = NodeAuthHttpInterceptor(key, public_key_to_bytes(key.public_key()))
+    signer = NodeAuthHttpInterceptor(key, key.public_key())
     authority = (folder / keys.AUTHORITY).read_bytes()
     # This fails, and need not succeed, when the predecessor has signed off already.
     with (
