@@ -15,13 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e3e7ec"
-# After Paul Tol's schemes, which stay distinct under colour blindness.
 COLOURS = (
-    *("#0072bb", "#e8702a", "#009988", "#cc3311", "#8855bb"),
-    *("#b8a000", "#ee3377", "#33bbee", "#7a5230", "#778088"),
+    *("#0072bb", "#e8702a", "#009988", "#8855bb", "#b8a000"),
+    *("#ee3377", "#33bbee", "#7a5230", "#b01c1c", "#778088"),
 )
 _DASHES = ("-", "--", ":", "-.")
-_LEGEND_LETTERS, _LEGEND_ROW_HEIGHT = 62, 0.19
+_LEGEND_LETTERS, _LEGEND_ROW_HEIGHT = 64, 0.19
 _STYLE: Any = {
     "font.size": 9.5,
     "font.family": "sans-serif",
@@ -118,8 +117,9 @@ def label_logarithmic(axis: Axis) -> None:
 
 def _add_legend(figure: Figure, legend: Legend) -> None:
     # Labels are passed by hand, because matplotlib skips an artist's own if it starts with "_".
-    handles, labels = [handle for handle, _ in legend], [short(label) for _, label in legend]
+    handles, labels = [handle for handle, _ in legend], [short(label, 55) for _, label in legend]
     columns = max(1, min(len(labels), _LEGEND_LETTERS // (max(map(len, labels)) + 7)))
     rows = -(-len(labels) // columns)
+    columns = -(-len(labels) // rows)
     figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_HEIGHT * (rows - 1))
     figure.legend(handles, labels, loc="outside upper center", ncols=columns, borderaxespad=0.1)

@@ -38,7 +38,7 @@ def _show(found: dict[str, Any]) -> None:
     if margin:
         limit = f"{margin:.4g}: it diverges beyond this factor on the server's update"
     else:
-        limit = "unlimited" if margin is None else "0: no lower gain helps, so lower local.lr"
+        limit = "unlimited" if margin is None else "0: no lower gain makes it stable"
     tenfold = (
         f": the error falls tenfold in {-1 / math.log10(rate):.3g} rounds" if 0 < rate < 1 else ""
     )

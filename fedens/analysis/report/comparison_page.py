@@ -1,5 +1,6 @@
 """The report of a comparison."""
 
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from fedens.federation.folder import RunFolder
 from fedens.federation.job import ModelSource
 
 _CLIENT_TABLES, _SETUP_TABLES = {"clients"}, {"tuned"}
+_MARKERS = "osx^+Dv"
 
 
 def comparison_page(folder: Path, model: ModelSource | str | None, trust_code: bool) -> Page:
@@ -97,7 +99,7 @@ def _finished_runs(folder: Path, entry: Entry) -> list[RunFolder]:
 
 def _learning(comparison: Comparison, groups: Groups) -> Topic:
     charts = []
-    for metric in (comparison.metric, "val_loss", "train_loss"):
+    for metric in (comparison.metric, "val_accuracy", "val_loss", "train_loss"):
         charts += curves(
             metric.replace("_", "-"),
             AXIS_LABELS[metric].removesuffix(" (%)").capitalize(),
@@ -115,18 +117,24 @@ def _estimates(comparison: Comparison) -> list[Chart]:
     entries, baseline = comparison.strategies, comparison.baseline
     scale = 100 if comparison.metric == "test_accuracy" else 1
     scores = {label: scale * np.array(entry.scores, float) for label, entry in entries.items()}
-    height = max(1.9, 0.8 + 0.3 * len(entries))
+    height = max(1.9, 0.8 + (0.3 if max(map(len, entries)) <= 24 else 0.45) * len(entries))
 
     def forest(axes: Axes, estimates: list[Estimate | None], origin: np.ndarray | float) -> None:
         for row, (label, estimate) in enumerate(zip(entries, estimates, strict=True)):
             if estimate is None:
                 continue
             values, ink = scores[label] - origin, colour(row)
-            axes.plot(values, np.full(len(values), row), "o", color=ink, ms=4, mew=0, alpha=0.4)
+            axes.plot(
+                values, np.full(len(values), row + 0.24), "o", color=ink, ms=3.5, mew=0, alpha=0.5
+            )
             if estimate.low is not None and estimate.high is not None:
                 axes.plot([scale * estimate.low, scale * estimate.high], [row, row], color=ink)
             axes.plot(scale * estimate.mean, row, "D", color=ink, ms=6, mec="white", mew=0.7)
-        axes.set_yticks(range(len(entries)), [short(label, 21) for label in entries], color=INK)
+        axes.set_yticks(
+            range(len(entries)),
+            [textwrap.fill(short(label, 44), 24) for label in entries],
+            color=INK,
+        )
         axes.set(ylim=(len(entries) - 0.5, -0.5), xmargin=0.05)
         axes.locator_params("x", nbins=5)
 
@@ -136,12 +144,14 @@ def _estimates(comparison: Comparison) -> list[Chart]:
 
     def draw_differences(axes: Axes) -> None:
         axes.axvline(0, color=MUTED, lw=1)
+        row = list(entries).index(baseline)
+        axes.plot(0, row, "D", color=colour(row), ms=6, mec="white", mew=0.7)
         forest(axes, [entry.difference for entry in entries.values()], scores[baseline])
         axes.set_xlabel(f"minus {short(baseline)}" + (", in points" if scale == 100 else ""))
 
     charts = []
     if any(entry.score for entry in entries.values()):
-        caption = "Each seed, their mean, and its 95% interval."
+        caption = "The mean, its 95% interval, and below them each seed."
         charts.append(Chart("scores", "The saved models", caption, draw_scores, height))
     if any(entry.difference for entry in entries.values()):
         caption = "Seed by seed. An interval that covers 0 does not show a difference."
@@ -165,15 +175,15 @@ def _beside_solo(comparison: Comparison) -> list[Chart]:
             if known := [name for name in shown if name in entry.gain_over_solo]:
                 alone = [scale * solo.per_client[name].mean for name in known]
                 gains = [scale * entry.gain_over_solo[name].mean for name in known]
-                (dots,) = axes.plot(
-                    alone, gains, "o", color=colour(style), ms=4.5, mew=0, alpha=0.8
-                )
+                # Hollow, and of different shapes, because strategies often tie on a client.
+                marker = _MARKERS[style % len(_MARKERS)]
+                (dots,) = axes.plot(alone, gains, marker, color=colour(style), ms=5, mfc="none")
                 legend.append((dots, label))
         axes.set(xlabel=f"{AXIS_LABELS[comparison.metric]} alone", ylabel="change on joining")
         return legend
 
     side = "above" if scale == 100 else "below"
-    caption = f"A dot is a client, on its own test rows. One {side} the line gains by joining."
+    caption = f"A mark is a client, on its own test rows. One {side} the line gains by joining."
     if len(shown) < len(names):
         caption += f" It shows {len(shown)} of the {len(names):,} clients."
     return [Chart("beside-solo", "Does a client gain?", caption, draw)]

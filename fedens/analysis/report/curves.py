@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -51,6 +52,7 @@ _COSTS = {
 _SIGNAL_CAPTIONS = {
     "gain": "The factor by which the server multiplied the clients' mean update.",
     "drift_norm": "The norm of the mean of the clients' gradient estimates.",
+    "staleness": "The mean number of rounds by which the updates were out of date.",
 }
 
 # Label → its runs. A lone run has one label, and its name goes unsaid.
@@ -71,6 +73,31 @@ class Band:
     centre: Floats
     low: Floats
     high: Floats
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How a metric's values are averaged and drawn."""
+
+    scale: int
+    floor: float  # the least positive value if the axis is logarithmic, else 0
+    limits: tuple[float, float]  # of a band, since an interval from few seeds can be absurd
+
+    @classmethod
+    def of(cls, metric: str, values: Floats) -> Self:
+        if metric.endswith("accuracy"):
+            return cls(100, 0.0, (0, 100))
+        low, high, positive = values.min(), values.max(), values[values > 0]
+        # A quadratic can be solved exactly, and that zero must not cost it the logarithmic axis.
+        if low >= 0 and 2 * len(positive) > len(values) and high > _LOG_RANGE * positive.min():
+            return cls(1, positive.min(), (np.log(positive.min() / 3), np.log(3 * high)))
+        return cls(1, 0.0, (0 if low >= 0 else -np.inf, np.inf))
+
+    def for_averaging(self, values: Floats) -> Floats:
+        return np.log(values.clip(self.floor)) if self.floor else self.scale * values
+
+    def for_drawing(self, values: Floats) -> Floats:
+        return np.exp(values.clip(*self.limits)) if self.floor else values.clip(*self.limits)
 
 
 def band(x: Floats, y: Floats) -> Band:
@@ -108,40 +135,34 @@ def curves(
     if not found:
         return []
     metric = found[0][0].metric
-    values = np.concatenate([y.ravel() for _, _, y in found])
-    percent, positive = metric.endswith("accuracy"), values[values > 0]
-    scale = 100 if percent else 1
-    # A quadratic can be solved exactly, and that zero must not cost it the logarithmic axis.
-    allows_log = not percent and values.min() >= 0 and 2 * len(positive) > len(values)
-    logarithmic = allows_log and positive.max() > _LOG_RANGE * positive.min()
+    axis = _Axis.of(metric, np.concatenate([y.ravel() for _, _, y in found]))
 
     def draw(axes: Axes) -> Legend:
-        legend, lows = [], []
+        legend, settled = [], []
         for line, x, y in found:
-            shape = band(x, np.log(y.clip(positive.min())) if logarithmic else y * scale)
-            low, centre, high = (
-                np.exp(v.clip(max=300)) if logarithmic else v.clip(0, 100) if percent else v
-                for v in (shape.low, shape.centre, shape.high)
-            )
+            shape = band(x, axis.for_averaging(y))
+            low, centre, high = map(axis.for_drawing, (shape.low, shape.centre, shape.high))
             ink, marker = colour(line.style), "o" if len(centre) < 8 else ""
             (handle,) = axes.plot(
                 shape.x, centre, color=ink, ls=dashes(line.style), marker=marker, ms=3.5
             )
             if (low < high).any():
-                axes.fill_between(shape.x, low, high, color=ink, alpha=0.15, lw=0)
+                opacity = min(0.18, 0.5 / len(found))
+                axes.fill_between(shape.x, low, high, color=ink, alpha=opacity, lw=0)
             legend.append((handle, line.label))
-            lows.append(centre[len(centre) // 12 :].min())
+            settled.append(centre[len(centre) // 6 :].min())
         if level is not None:
-            legend.append((axes.axhline(level * scale, color=MUTED, lw=1, ls=":"), "target"))
-        if logarithmic:
+            settled.append(level * axis.scale)
+            legend.append((axes.axhline(settled[-1], color=MUTED, lw=1, ls=":"), "target"))
+        if axis.floor:
             axes.set_yscale("log")
             label_logarithmic(axes.yaxis)
-        elif percent and len(found[0][2]) > 1:
+        elif axis.scale == 100 and len(found[0][2]) > 1:
             # The first rounds would squeeze the differences between strategies into a sliver.
-            bottom, top = min(lows) - 1, min(axes.dataLim.ymax, 100)
-            axes.set_ylim(max(bottom, -1), top + 0.03 * (top - bottom))
+            bottom, top = min(settled) - 1, axes.dataLim.ymax
+            axes.set_ylim(bottom, top + 0.03 * (top - bottom))
         elif metric in ("nfe", "local_batches"):
-            axes.set_ylim(0, 1.1 * axes.dataLim.ymax)
+            axes.set_ylim(0, 1.1 * axes.dataLim.ymax or 1)
         if against == "round":
             count_along(axes.xaxis)
         axes.set(xlabel=AXIS_LABELS[against], ylabel=axis_label or AXIS_LABELS[metric])
@@ -182,6 +203,7 @@ def cost_topic(groups: Groups, metric: str, level: float | None = None) -> Topic
     charts = []
     for cost, (name, title) in _COSTS.items():
         charts += curves(name, title, lines_of(groups, metric), against=cost, level=level)
+    charts += curves("epsilon", "Privacy spent", lines_of(groups, "epsilon"))
     if any(np.nansum(run.get("nfe", 0)) for runs in groups.values() for run in runs):
         caption = "Forward evaluations of the vector field by all clients. A batch counts once."
         charts += curves("solver-cost", "Solver cost", lines_of(groups, "nfe"), caption=caption)

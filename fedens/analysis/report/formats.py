@@ -21,7 +21,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
-        "–": "--",
+        "–": r"\textendash{}",
     }
 )
 
@@ -51,7 +51,7 @@ def as_markdown(table: Table) -> str:
 
 def as_latex(table: Table) -> str:
     def text(cell: str) -> str:
-        return _one_line(cell).translate(_LATEX)
+        return _one_line(cell).translate(_LATEX).replace("--", "-{}-")
 
     def line(row: Sequence[str]) -> str:
         return " & ".join(map(text, row)) + r" \\"

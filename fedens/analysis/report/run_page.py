@@ -112,6 +112,7 @@ def _headlines(
     saved = summary.get(progress)
     value = last(history, progress) if saved is None else saved
     name = AXIS_LABELS[progress].removesuffix(" (%)")
+    megabytes = last(history, "total_megabytes")
     figures = [
         (
             name.capitalize() if saved is not None else f"Latest {name}",
@@ -122,7 +123,7 @@ def _headlines(
         ("Rounds", rounds, "{:,}"),
         ("Time", summary.get("seconds", last(history, "total_seconds")), "{:,.1f} s"),
         ("Simulated time", last(history, "sim_seconds"), "{:,.1f} s"),
-        ("Traffic", last(history, "total_megabytes"), "{:,.2f} MB"),
+        ("Traffic", megabytes, "{:,.1f} MB" if (megabytes or 0) >= 1 else "{:.2g} MB"),
         ("Privacy spent", last(history, "epsilon"), "ε = {:.3g}"),
     ]
     return {what: form.format(figure) for what, figure, form in figures if figure is not None}

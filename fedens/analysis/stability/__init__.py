@@ -23,6 +23,14 @@ from fedens.strategies.parts import Ensemble
 
 __all__ = ["Stability", "analyse"]
 
+_LEFT_OUT_TABLES = {
+    "system": "[system]: clients that are offline, drop out or miss the deadline.",
+    "faults": "[faults]: the faulty clients' updates.",
+    "trigger": "[trigger]: updates that are held back, and so arrive late.",
+    "compression": "[compression], and the delay that its error feedback adds.",
+    "privacy": "[privacy]: the clipping of updates, and the noise.",
+}
+
 
 def analyse(job: Job, data: Any = None) -> Stability:
     """Linearise a round of `job`'s strategy. `data` is a source in memory."""
@@ -33,9 +41,9 @@ def analyse(job: Job, data: Any = None) -> Stability:
             return _analyse(name, job, data)
     except NotLinearError as reason:
         raise InputError(
-            f"{name} cannot be linearised: {reason}. Try its settings with `fedens run`, or "
-            "analyse a linear relative such as fedavgm. A strategy of your own can name its "
-            "linear part in the method `linearised`."
+            f"A round of {name} cannot be linearised: {reason}. Try it with `fedens run`, or "
+            "analyse it without that part: a strategy of your own can name its linear part in the "
+            "method `linearised`."
         ) from reason.__cause__
 
 
@@ -48,11 +56,13 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
         surrogate = Surrogate(strategy, ensemble, experiment.local, curvature)
         # Linearity is checked at a rate at which local training cannot overflow.
         trial = Linearisation(surrogate, last, min(lr, 1 / max(sharpest, 1e-30)))
-    except Exception as error:  # the strategy is a user's code, and has run on the real model
+        trial.verify()
+    except NotLinearError:
+        raise
+    except Exception as error:  # the strategy may be a user's code, which can raise anything
         raise NotLinearError(
             f"it does not run on a small quadratic stand-in for the model ({error!r})"
         ) from error
-    trial.verify()
     actual = trial if trial.lr == lr else Linearisation(surrogate, last, lr)
     if not np.isfinite(actual.jacobians).all():
         raise InputError(
@@ -62,6 +72,11 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
     loop = actual.linear_round()
     if last > 1 and _differ(loop, Linearisation(surrogate, 1, lr).linear_round()):
         left_out.append(f"The settings of earlier rounds. These are those of round {last + 1}.")
+    if loop.radius() < 1 - 1e-5 < loop.radius(0.99) < 1 + 1e-5:
+        left_out.append(
+            "The bias of any other gain. The server keeps a sum of the uploads, so a factor on "
+            "them also moves the fixed point, and the gain margin is no room for tuning."
+        )
     if experiment.local.lr_decay:
         late = Linearisation(surrogate, last, experiment.local.rate(last))
         left_out.append(
@@ -69,10 +84,9 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
             f"spectral radius is {late.linear_round().radius():.4g}."
         )
 
-    weights = surrogate.controller.weights(curvature.sizes)
     columns = zip(curvature.values.T, loop.poles(), strict=True)
     directions = [
-        Direction(float(np.average(values, weights=weights)), float(values.max()), poles)
+        Direction(float(np.average(values, weights=curvature.weights)), float(values.max()), poles)
         for values, poles in columns
     ]
     return Stability(
@@ -101,6 +115,10 @@ def _require_linear_rounds(experiment: Experiment) -> None:
         raise NotLinearError(
             f"the schedule {experiment.schedule.name!r} has no synchronous round through a server"
         )
+    if experiment.reducer:
+        raise NotLinearError("[reducer] ranks the updates, so its result is not linear in them")
+    if experiment.effort:
+        raise NotLinearError("under [effort] the clients' epochs are the outcome of a game")
     if experiment.local.optimizer != "sgd":
         raise NotLinearError(
             f"the local optimiser {experiment.local.optimizer!r} normalises its steps, so it has "
@@ -109,7 +127,7 @@ def _require_linear_rounds(experiment: Experiment) -> None:
 
 
 def _left_out(experiment: Experiment, ensemble: Ensemble) -> list[str]:
-    notes = []
+    notes = [note for table, note in _LEFT_OUT_TABLES.items() if getattr(experiment, table)]
     if experiment.local.clip:
         notes.append(
             f"The clipping of gradients at {experiment.local.clip:g}. With it, an unstable loop "

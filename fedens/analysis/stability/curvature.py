@@ -26,6 +26,7 @@ _FLATTEST = 1e-2  # of the sharpest; differences of gradients cannot tell less f
 class Curvature:
     values: Floats  # (clients, directions): vᵀHᵢv ≥ 0 for a unit vector v
     sizes: Indices  # those clients' training rows
+    weights: Floats
     left_out: list[str]
 
 
@@ -41,7 +42,7 @@ def estimate_curvature(site: Site) -> Curvature:
     values, left_out = measure(site, chosen, weights / weights.sum())
     if count < len(eligible):
         left_out.append(f"All but a random {count} of the {len(eligible):,} clients.")
-    return Curvature(values, sizes[chosen], left_out)
+    return Curvature(values, sizes[chosen], weights, left_out)
 
 
 def _given(site: Site, chosen: Indices, weights: Floats) -> tuple[Floats, list[str]]:

@@ -15,10 +15,11 @@ from fedens.randomness import keyed_generator
 _WARM_UP = 2  # rounds, so that counters and flags are as in the middle of a run
 _TRIAL_SIZES = (1e-3, 1.0, 1e3)
 _TOLERANCE = 1e-3
+_MOST_STATES = 256
 
 
 class NotLinearError(Exception):
-    """Its text completes the sentence "The strategy cannot be linearised: ..."."""
+    """Its text completes the sentence "A round cannot be linearised: ..."."""
 
 
 class Linearisation:
@@ -36,6 +37,7 @@ class Linearisation:
         self.server_names = [n for n, a in self.rest.server.items() if self._has_vectors(a)]
         self.client_names = [n for n, a in self.rest.clients.items() if self._has_vectors(a[0])]
         self.origin = self._vectors(self.rest)
+        self._check_state()
         # (gain, size, states + 1, states + clients). The extra row is the round's update.
         self.jacobians = np.stack([self._jacobian(gain) for gain in (0.0, 1.0)])
 
@@ -63,7 +65,7 @@ class Linearisation:
         generator, surrogate = keyed_generator(0, "linearity"), self.surrogate
         jacobian, base = self.jacobians[1], self._response(self.rest, self.no_optima, 1.0)
         if not np.isfinite(self.jacobians).all():
-            raise NotLinearError("its round is undefined or infinitely steep where the update is 0")
+            raise NotLinearError("it is undefined or infinitely steep where the update is 0")
         watched = np.append(self.linear_round().reported, True)
         for size in _TRIAL_SIZES:
             draws = generator.normal(0, size, (1 + surrogate.clients, surrogate.size))
@@ -75,10 +77,23 @@ class Linearisation:
             error = np.abs(self._response(state, optima, 1.0) - base - predicted).max(axis=1)
             if not (error <= _TOLERANCE * scale)[watched].all():
                 raise NotLinearError(
-                    "its round is not a linear function of the model and the state. It "
-                    "normalises, ranks, clips or adapts, so its gain depends on the updates "
-                    "themselves, and poles would not describe a run"
+                    "it is not linear in the model and the state. Some part normalises, ranks, "
+                    "clips or adapts, so the gain depends on the updates themselves, and poles "
+                    "would not describe a run"
                 )
+
+    def _check_state(self) -> None:
+        surrogate = self.surrogate
+        lengths = {self.rest.server[name].shape[:-1] for name in self.server_names}
+        if surrogate.clients < surrogate.population and (surrogate.population,) in lengths:
+            raise NotLinearError(
+                f"the server keeps a vector for each of {surrogate.population:,} clients, and "
+                f"only {surrogate.clients} of them are analysed"
+            )
+        if len(self.origin) > _MOST_STATES:
+            raise NotLinearError(
+                f"its state holds {len(self.origin):,} vectors, and the limit is {_MOST_STATES}"
+            )
 
     def _warmed(self, start: Tensor, optima: Tensor) -> State:
         state = self.surrogate.init(start)

@@ -12,9 +12,8 @@ Mask = NDArray[np.bool_]
 
 GAIN_RANGE = 1e-4, 1e6
 _GAIN_STEP = 1.25
-_KRYLOV_BLOCKS = 6
-# The matrices come from float32 rounds, and so are right to about 1e-7.
-_UNEXCITED, _INVARIANT, _ROUNDING = 3e-6, 1e-4, 1e-5
+ROUNDING = 1e-6  # the matrices come from float32 rounds, and are right to a tenth of this
+_SUSPECT = 0.02
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class LinearRound:
         from scipy.optimize import brentq
 
         def excess(gain: float) -> float:
-            return self.radius(gain) - 1 - _ROUNDING / 10
+            return self.radius(gain) - 1 - ROUNDING
 
         diverges, gain = excess(1.0) > 0, 1.0
         while GAIN_RANGE[0] < gain < GAIN_RANGE[1]:
@@ -65,24 +64,19 @@ def excited_poles(A: Floats, inputs: Floats) -> Poles:
     SCAFFOLD's c̄ − mean cᵢ is such a mode. It starts at 0 and stays there, so its pole at 1 says
     nothing about a run. One outside the unit circle is kept, because rounding does excite it.
     """
-    blocks = [_unit_columns(inputs)]
-    for _ in range(_KRYLOV_BLOCKS):
-        blocks.append(_unit_columns(A @ blocks[-1]))
-    reach = np.concatenate(blocks, axis=1)
-    # States differ in units: a gradient is a step divided by the rate.
-    scales = np.linalg.norm(reach, axis=1, keepdims=True)
-    scales = np.where(scales > 0, scales.clip(_INVARIANT * scales.max(initial=0)), 1.0)
-    A, reach = A * scales.T / scales, reach / scales
-    strengths, vectors = np.linalg.eigh(reach @ reach.T)
-    reached = strengths > _UNEXCITED**2 * strengths.max(initial=0)
-    seen, hidden = vectors[:, reached], vectors[:, ~reached]
-    if np.abs(hidden.T @ A @ seen).max(initial=0) > _INVARIANT * np.abs(A).max(initial=0):
-        return np.linalg.eigvals(A).astype(complex)  # those modes are excited, if weakly
-    latent = np.linalg.eigvals(hidden.T @ A @ hidden)
-    growing = latent[np.abs(latent) > 1 + 10 * _INVARIANT]
-    return np.concatenate([np.linalg.eigvals(seen.T @ A @ seen), growing]).astype(complex)
-
-
-def _unit_columns(matrix: Floats) -> Floats:
-    norms = np.linalg.norm(matrix, axis=0)
-    return matrix / np.where(norms > 0, norms, 1.0)
+    norms = np.linalg.norm(inputs, axis=0)
+    inputs = inputs / np.where(norms > 0, norms, 1.0)
+    poles, left_vectors = np.linalg.eig(A.T)
+    excitation = np.abs(left_vectors.T @ inputs).max(axis=1)
+    tolerance = ROUNDING * max(np.abs(A).max(initial=0), 1)
+    hidden: list[int] = []
+    # An eigenvector is inexact where two poles are close, so it only picks the suspects. The
+    # Hautus test decides: [A − s·I, inputs] loses one rank for each hidden mode at s.
+    for index in np.argsort(excitation)[: np.count_nonzero(excitation < _SUSPECT)]:
+        pole = poles[index]
+        if abs(pole) < 1 + 100 * ROUNDING:
+            pencil = np.hstack([A - np.real_if_close(pole) * np.eye(len(A)), inputs])
+            lost = np.count_nonzero(np.linalg.svd(pencil, compute_uv=False) < tolerance)
+            if lost > np.count_nonzero(np.abs(poles[hidden] - pole) < 10 * tolerance):
+                hidden.append(index)
+    return np.delete(poles, hidden).astype(complex)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedens.analysis.stability.poles import LinearRound, Poles
+from fedens.analysis.stability.poles import ROUNDING, LinearRound, Poles
 from fedens.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Stability:
 
     @property
     def stable(self) -> bool:
-        return self.spectral_radius < 1 - 1e-7  # nearer than that, float32 cannot tell
+        return self.spectral_radius < 1 - ROUNDING  # nearer than that, float32 cannot tell
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -121,7 +121,7 @@ class Stability:
         axes.plot(gains, [self.loop.radius(gain) for gain in gains], color=COLOURS[0])
         axes.plot(1, self.spectral_radius, "o", color=COLOURS[0], label="as set")
         if self.gain_margin:
-            axes.plot(margin, 1, "D", color=COLOURS[3], label=f"gain margin, {margin:.3g}")
+            axes.plot(margin, 1, "D", color=COLOURS[1], label=f"gain margin, {margin:.3g}")
         axes.set(xscale="log", title="Spectral radius", xlabel="factor on the server's update")
         label_logarithmic(axes.xaxis)
         axes.legend(loc="upper left")

@@ -40,7 +40,8 @@ class QuadraticTrainer:
     def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
         order = np.argsort(-plan.steps, kind="stable")
         x, y = (part[members.positions[order]] for part in (members.rows.x, members.rows.y))
-        start, steps = rows_of(plan.start, order), plan.steps[order]
+        # At a low rate the update is a small difference, which float32 would mostly lose.
+        start, steps = rows_of(plan.start, order).double(), plan.steps[order]
         params = start.clone(memory_format=torch.contiguous_format)
         descent = Descent(params, plan, order, self.local, self.layout)
         loss = params.new_zeros(len(order))
@@ -51,9 +52,9 @@ class QuadraticTrainer:
             descent.step(residuals.mul_(x[active]))
         back, divisor = order.argsort(), torch.from_numpy(steps.clip(1))
         total = descent.gradient_sum
-        mean_gradient = None if total is None else (total / divisor[:, None])[back]
-        delta, nfe = (params - start)[back], np.zeros_like(steps)
-        return Trained(delta, (loss / divisor)[back], nfe, buffers, mean_gradient)
+        mean_gradient = None if total is None else (total / divisor[:, None])[back].float()
+        delta, nfe = (params - start)[back].float(), np.zeros_like(steps)
+        return Trained(delta, (loss / divisor)[back].float(), nfe, buffers, mean_gradient)
 
     def gradient(self, members: Members, params: Tensor, buffers: Tensor) -> Tensor:
         x, y = members.rows.x[members.positions], members.rows.y[members.positions]
@@ -76,7 +77,7 @@ class Surrogate:
         self.clients, self.directions = curvature.values.shape
         layout = _miniature(ensemble.layout, self.directions)
         self.size, self.sizes, self.local = layout.size, curvature.sizes, local
-        self.population = ensemble.clients
+        self.population, self.weights = ensemble.clients, torch.from_numpy(curvature.weights)
         self.controller = Controller.of(strategy, replace(ensemble, layout=layout))
         self.trainer = QuadraticTrainer(local.model_copy(update={"clip": 0.0}), layout)
         roots = torch.from_numpy(np.sqrt(curvature.values)).float()
@@ -108,13 +109,14 @@ class Surrogate:
             buffers=torch.zeros(0),
         )
         server, own = _copied(state.server), _copied(state.clients)
-        update = controller.client_rule.update(
-            cohort, controller.server_rule.broadcast(server), own
+        rule = controller.server_rule
+        update, _ = controller.respond(
+            cohort, rule.broadcast(server) | rule.address(server, ids), own
         )
-        weights = torch.from_numpy(controller.weights(self.sizes))
-        tally = controller.summarise(update, weights, ids)
-        found = controller.aggregate(tally, float(weights.sum()), round_index, lr)
-        scaled = replace(found, delta=gain * found.delta, clients=self.population)
+        tally = controller.summarise(update, self.weights, ids)
+        found = controller.aggregate(tally, float(self.weights.sum()), round_index, lr)
+        kept = {name: gain * rows if name == "delta" else rows for name, rows in found.rows.items()}
+        scaled = replace(found, delta=gain * found.delta, rows=kept, clients=self.population)
         return State(controller.step(server, scaled), state.clients | update.state), found.delta
 
 

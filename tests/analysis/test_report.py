@@ -1,0 +1,330 @@
+import base64
+import csv
+import errno
+import io
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from markdown_it import MarkdownIt
+from PIL import Image
+
+import fedens
+from fedens.analysis.charts import Chart
+from fedens.analysis.report import write_report
+from fedens.analysis.report.comparison_page import comparison_page
+from fedens.analysis.report.curves import MOST_POINTS, band
+from fedens.analysis.report.formats import as_csv, as_latex, as_markdown
+from fedens.analysis.report.run_page import run_page
+from fedens.analysis.tables import Table
+from fedens.cli import main
+from fedens.federation.folder import RunFolder
+
+AWKWARD = ["<script>", "$x_1$", "_a", "a|b", "=1+1"]
+SMALL = {"rounds": 3, "runtime": {"workers": 1}}
+
+
+def page_of(folder):
+    return run_page(RunFolder(folder), None, False)
+
+
+def names_of(page):
+    return {chart.name for chart in page.charts}
+
+
+def chart_of(page, name):
+    return next(chart for chart in page.charts if chart.name == name)
+
+
+def drawn(chart):
+    """The axes of a chart, after it has been rendered."""
+    kept = []
+    Chart("", "", "", lambda axes: kept.append(axes) or chart.draw(axes)).render(["svg"])
+    return kept[0]
+
+
+def texts_in(svg):
+    return {"".join(node.itertext()) for node in ElementTree.fromstring(svg).iterfind(".//{*}text")}
+
+
+def drawings_in(file):
+    found = re.findall(r'<img alt="([^"]*)" src="[^,]*,([^"]*)"', file.read_text(encoding="utf-8"))
+    return {title: base64.b64decode(content) for title, content in found}
+
+
+def points(rows=300):
+    x = np.random.default_rng(0).normal(1000, 5, (rows, 2))
+    return {"x": x, "y": np.where(x[:, 0] > 1000, *AWKWARD[:2]), "client": np.resize(AWKWARD, rows)}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run with the default output, in which every name is awkward."""
+    return fedens.run(data=points(), out=tmp_path_factory.mktemp("run"), **SMALL)
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    strategies = dict(
+        zip(AWKWARD, ["fedavg", "consensus", "fedprox", "solo", "fedavgm"], strict=True)
+    )
+    folder = tmp_path_factory.mktemp("comparison")
+    fedens.compare(data=points(), strategies=strategies, seeds=2, target=0.8, out=folder, **SMALL)
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished.folder, tmp_path / "copy")
+
+
+def test_a_run_writes_its_page_alone_unless_told_not_to(finished, run):
+    assert set(drawings_in(finished.folder / "report.html")) >= {
+        *("Accuracy", "Loss", "Decision boundary", "Flow", "Who holds which labels"),
+        *("Each client&#39;s result", "Disagreement", "Signal: gain", "Solver cost"),
+    }
+    assert not (finished.folder / "figures").exists()
+    assert not (run(data="quadratic", **SMALL).folder / "report.html").exists()
+
+
+def test_the_charts_show_the_runs_numbers(finished):
+    page = page_of(finished.folder)
+    assert page.headlines["Test accuracy"] == f"{finished.test_accuracy:.2%}"
+    x, y = drawn(chart_of(page, "traffic")).lines[0].get_data()
+    sent = np.cumsum([line["bytes_up"] + line["bytes_down"] for line in finished.metrics])
+    np.testing.assert_allclose(x, sent / 1e6)
+    np.testing.assert_allclose(y, [100 * line["test_accuracy"] for line in finished.metrics])
+
+    axes = drawn(chart_of(page, "per-client"))
+    names = [label.get_text() for label in axes.get_xticklabels()]
+    own = finished.summary["per_client"]
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), [100 * own[n]["accuracy"] for n in names])
+
+    counts = np.array(
+        [*json.loads((finished.folder / "partition.json").read_text())["label_counts"].values()]
+    )
+    shares = drawn(chart_of(page, "label-map")).images[0].get_array()
+    np.testing.assert_allclose(shares.T, 100 * counts / counts.sum(axis=1, keepdims=True))
+
+
+def test_the_boundary_is_the_models_and_shows_none_of_the_users_rows(finished):
+    axes = drawn(chart_of(page_of(finished.folder), "decision-boundary"))
+    assert not axes.lines
+    line = next(part for part in axes.collections if not part.filled).get_paths()[0].vertices
+    assert 980 < line.min() < line.max() < 1020
+    np.testing.assert_allclose(fedens.load(finished.folder).predict_proba(line), 0.5, atol=0.01)
+
+
+def test_a_band_is_the_t_interval_and_thinning_keeps_a_spike():
+    found = band(np.ones((3, 1)), np.array([[1.0], [2.0], [3.0]]))
+    assert (found.centre[0], found.high[0]) == pytest.approx((2, 2 + 4.302653 / np.sqrt(3)))
+    y = np.zeros((1, 100_000))
+    y[0, 31_415] = 7
+    found = band(np.arange(1.0, 100_001)[None], y)
+    assert len(found.x) == MOST_POINTS
+    assert found.high.max() == 7
+
+
+def test_the_page_does_not_grow_with_rounds_or_clients(finished, copy):
+    folder, rounds, clients = RunFolder(copy), 20_000, [f"c{k}" for k in range(10_000)]
+    rng, line = np.random.default_rng(0), finished.metrics[0]
+    lines = (line | {"round": r + 1, "train_loss": rng.random()} for r in range(rounds))
+    folder.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    per_client = {name: {"rows": 5, "accuracy": rng.random()} for name in clients}
+    folder.write_json(
+        folder.summary, finished.summary | {"rounds": rounds, "per_client": per_client}
+    )
+    counts = {name: rng.integers(9, size=2).tolist() for name in clients}
+    folder.write_json(folder.partition, {"shape": [9], "classes": [0, 1], "label_counts": counts})
+    assert write_report(copy, exports=False).stat().st_size < 400_000
+    assert len(next(t for t in page_of(copy).tables if t.name == "per-client").rows) == len(clients)
+
+
+@pytest.mark.parametrize(
+    ("settings", "present", "absent"),
+    [
+        ({"data": "quadratic"}, {"distance"}, {"accuracy", "label-map", "solver-cost"}),
+        (
+            {"data": {"source": "pendulum", "rows": 40, "times": 3}},
+            {"flow", "per-client"},
+            {"accuracy"},
+        ),
+        ({"data": "moons", "strategy": "dpsgd"}, {"decision-boundary", "flow"}, {"privacy"}),
+        ({"data": "moons", "strategy": "fedbuff"}, {"simulated-time", "signal-staleness"}, set()),
+        ({"data": "moons", "privacy": {"noise": 1}}, {"epsilon"}, {"disagreement", "label-map"}),
+        ({"data": "moons", "privacy": {"noise": 1, "public": ["scores"]}}, {"privacy"}, set()),
+    ],
+)
+def test_each_kind_of_run_gets_the_charts_that_it_has_numbers_for(run, settings, present, absent):
+    page = page_of(run(clients=4, **settings, **SMALL).folder)
+    assert not names_of(page) & absent
+    for name in present:
+        assert drawn(chart_of(page, name)).has_data()
+
+
+def test_an_unfinished_run_without_a_partition_is_reported(copy):
+    folder = RunFolder(copy)
+    folder.partition.unlink()
+    first, second, _ = folder.metrics.read_text().splitlines()
+    folder.metrics.write_text(f"{first}\n{second[:20]}")  # summary.json is now out of date
+    page = page_of(copy)
+    assert "unfinished: 1 of 3 rounds" in page.notice
+    assert "Latest test accuracy" in page.headlines
+    assert drawn(chart_of(page, "accuracy")).lines[0].get_marker() == "o"
+    folder.metrics.unlink()
+    assert "0 of 3 rounds" in fedens.report(copy).read_text(encoding="utf-8")
+
+
+def test_the_command_exports_and_an_extension_keeps_that_current(run, capsys):
+    folder = run(data="quadratic", **SMALL).folder
+    assert main(["report", str(folder)]) == 0
+    assert capsys.readouterr().out.strip() == str(folder / "report.html")
+    assert (folder / "figures/distance.pdf").read_bytes().startswith(b"%PDF")
+    with Image.open(folder / "figures/distance.png") as picture:
+        assert picture.width > 800
+    fedens.resume(folder, rounds=5, output={"report": True})
+    assert "rounds,5" in (folder / "tables/settings.csv").read_text()
+    assert main(["report", str(folder / "tables")]) == 2
+    (folder / "metrics.jsonl").write_text("not JSON\n")
+    assert main(["report", str(folder)]) == 2
+
+
+def test_a_report_runs_no_code_that_was_not_named(run, tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        "import pathlib, torch, fedens\n"
+        "class Plain(fedens.Strategy): pass\n"
+        "def net(): return torch.nn.Linear(2, 2)\n"
+    )
+    settings = {"model": f"{code}:net", "strategy": f"{code}:Plain"}
+    folder = shutil.move(run(data="moons", **settings, **SMALL).folder, tmp_path / "received")
+    with (folder / "code/mine.py").open("a") as stream:
+        stream.write(f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n")
+    assert "--trust-code" in write_report(folder, exports=False).read_text(encoding="utf-8")
+    assert not (tmp_path / "ran").exists()
+    assert "decision-boundary" in names_of(run_page(RunFolder(folder), None, True))
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_full_disk_leaves_the_old_report_and_the_result(run, monkeypatch, caplog):
+    folder, real = run(data="quadratic", **SMALL).folder, os.fsync
+    (folder / "report.html").write_text("old")
+
+    def fsync(descriptor):
+        if (folder / ".report.html.partial").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(fedens.RunError, match=r"No space left.*fedens report"):
+        write_report(folder, exports=False)
+    with caplog.at_level(logging.WARNING, "fedens"):
+        assert fedens.resume(folder, rounds=4, output={"report": True}).summary["rounds"] == 4
+    assert "not its report" in caplog.text
+    assert (folder / "report.html").read_text() == "old"
+    assert not list(folder.glob(".*.partial"))
+
+
+def test_drawing_neither_obeys_nor_changes_the_users_state(finished):
+    chart, generator = chart_of(page_of(finished.folder), "loss"), torch.get_rng_state()
+    plain = chart.render(["svg"])
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
+        assert chart.render(["svg"]) == plain
+        assert matplotlib.rcParams["font.size"] == 30
+    page_of(finished.folder)
+    assert torch.get_rng_state().equal(generator)
+
+
+def test_a_comparison_draws_the_mean_of_its_seeds_and_exports(compared):
+    record = json.loads((compared / "comparison.json").read_text())
+    page = comparison_page(compared, None, False)
+    assert names_of(page) >= {"scores", "differences", "beside-solo", "decision-boundary"}
+    for chart in page.charts:
+        assert all((compared / f"figures/{chart.name}.{kind}").is_file() for kind in ("pdf", "png"))
+    assert all((compared / f"tables/results.{kind}").is_file() for kind in ("csv", "md", "tex"))
+    runs = [
+        RunFolder(compared / name).read_metrics() for name in record["strategies"]["_a"]["runs"]
+    ]
+    expected = np.mean([[100 * line["test_accuracy"] for line in run] for run in runs], axis=0)
+    np.testing.assert_allclose(
+        drawn(chart_of(page, "test-accuracy")).lines[2].get_ydata(), expected
+    )
+
+
+def test_labels_stay_text_in_charts(finished, compared):
+    for title in ("Test accuracy", "The saved models"):
+        assert texts_in(drawings_in(compared / "report.html")[title]) >= set(AWKWARD)
+    own = drawings_in(finished.folder / "report.html")
+    assert texts_in(own["Who holds which labels"]) >= set(AWKWARD)
+
+
+def test_labels_stay_text_in_tables():
+    labels = [*AWKWARD, "[a](b) *c* `d` &amp; \\", "50% #1 ~^{}"]
+    table = Table("t", "Title", ["label", "value"], [[label, "-1.5 ± 0.2"] for label in labels])
+
+    rows = list(csv.reader(io.StringIO(as_csv(table))))
+    assert [row[0] for row in rows[1:]] == [f"'{x}" if x == "=1+1" else x for x in labels]
+
+    html = MarkdownIt().enable("table").render(as_markdown(table))
+    cells = ElementTree.fromstring(html).findall("tbody/tr/td[1]")
+    assert [(cell.text, len(cell)) for cell in cells] == [(label, 0) for label in labels]
+
+    lines = as_latex(table).splitlines()
+    body = lines[lines.index(r"\midrule") + 1 : lines.index(r"\bottomrule")]
+    assert [line.removesuffix(r" & -1.5 $\pm$ 0.2 \\") for line in body] == [
+        *(r"\textless{}script\textgreater{}", r"\$x\_1\$", r"\_a", r"a\textbar{}b", "=1+1"),
+        r"{[}a{]}(b) {*}c{*} {`}d{`} \&amp; \textbackslash{}",
+        r"50\% \#1 \textasciitilde{}\textasciicircum{}\{\}",
+    ]
+
+
+# A report forbids scripts of its own, so this page looks at reports through frames.
+INSPECTOR = """<!doctype html><meta charset="utf-8"><body>%s<pre id="found"></pre><script>
+onload = () => found.textContent = btoa(JSON.stringify([...document.querySelectorAll("iframe")].map(
+  ({contentDocument: page}) => {
+    page.querySelectorAll("details").forEach(details => details.open = true);
+    return {
+      overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+      images: [...page.images].map(image => image.naturalWidth && image.clientWidth),
+      scripts: page.scripts.length,
+      links: [...page.querySelectorAll("[src], [href]")].map(
+        node => (node.getAttribute("src") ?? node.getAttribute("href")).slice(0, 5)),
+      rows: [...page.querySelectorAll("tbody th")].map(cell => encodeURI(cell.innerText)),
+    };
+  })));
+</script>"""
+
+
+def test_in_chromium_on_a_phone_and_a_desk(finished, compared, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on PATH")
+    frames = ""
+    for name, folder in (("run", finished.folder), ("comparison", compared)):
+        shutil.copy(folder / "report.html", tmp_path / f"{name}.html")  # away from its folder
+        frames += "".join(f'<iframe src="{name}.html" width="{w}"></iframe>' for w in (360, 1280))
+    (tmp_path / "inspector.html").write_text(INSPECTOR % frames)
+    command = [
+        *(browser, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run"),
+        *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+        *("--host-resolver-rules=MAP * ~NOTFOUND", "--allow-file-access-from-files"),
+        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+        *(f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"),
+        (tmp_path / "inspector.html").as_uri(),
+    ]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    views = json.loads(base64.b64decode(re.search(r'id="found">([^<]*)', dom)[1]))
+    assert len(views) == 4
+    for view in views:
+        assert (view["overflow"], view["scripts"]) == (0, 0)
+        assert len(view["images"]) >= 10
+        assert min(view["images"]) >= 280
+        assert all(link.startswith(("#", "data:")) for link in view["links"])
+        assert set(map(unquote, view["rows"])) >= set(AWKWARD)
