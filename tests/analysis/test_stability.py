@@ -174,6 +174,7 @@ def test_unstable_local_training_leaves_no_margin():
         strategy="fedavg", data=CLIENTS | {"sizes": [9] * 3}, local=LOCAL | {"lr": 1}
     )
     assert (found.stable, found.gain_margin) == (False, 0)
+    assert "beyond the curvature 2, and a client has 5" in found.left_out[0]
     assert found.spectral_radius == pytest.approx((2**2 + 0**2 + 4**2) / 3, rel=1e-5)
     with pytest.raises(fedens.InputError, match=r"overflows.*below 0\.4"):
         fedens.stability(strategy="fedavg", data=CLIENTS, local={"lr": 1, "epochs": 200})

@@ -70,19 +70,7 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
             f"curvature {sharpest:.3g}. Lower local.lr below {2 / sharpest:.3g}."
         )
     loop = actual.linear_round()
-    if last > 1 and _differ(loop, Linearisation(surrogate, 1, lr).linear_round()):
-        left_out.append(f"The settings of earlier rounds. These are those of round {last + 1}.")
-    if loop.radius() < 1 - 1e-5 < loop.radius(0.99) < 1 + 1e-5:
-        left_out.append(
-            "The bias of any other gain. The server keeps a sum of the uploads, so a factor on "
-            "them also moves the fixed point, and the gain margin is no room for tuning."
-        )
-    if experiment.local.lr_decay:
-        late = Linearisation(surrogate, last, experiment.local.rate(last))
-        left_out.append(
-            f"The decay of local.lr from {lr:.3g}. At round {last + 1}'s {late.lr:.3g}, the "
-            f"spectral radius is {late.linear_round().radius():.4g}."
-        )
+    left_out = [*left_out, *_caveats(actual, loop, sharpest), *_left_out(experiment, ensemble)]
 
     columns = zip(curvature.values.T, loop.poles(), strict=True)
     directions = [
@@ -96,7 +84,7 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
         spectral_radius=loop.radius(),
         gain_margin=loop.gain_margin(),
         predicted_rate=loop.radius(among=loop.reported),
-        left_out=[*left_out, *_left_out(experiment, ensemble), *curvature.left_out],
+        left_out=left_out + curvature.left_out,
         loop=loop,
     )
 
@@ -124,6 +112,32 @@ def _require_linear_rounds(experiment: Experiment) -> None:
             f"the local optimiser {experiment.local.optimizer!r} normalises its steps, so it has "
             "no finite gain at a minimum"
         )
+
+
+def _caveats(actual: Linearisation, loop: LinearRound, sharpest: float) -> list[str]:
+    """Where this one round, at this one rate and gain, does not speak for a run."""
+    surrogate, last, lr = actual.surrogate, actual.round_index, actual.lr
+    local, notes = surrogate.local, []
+    if last > 1 and _differ(loop, Linearisation(surrogate, 1, lr).linear_round()):
+        notes.append(f"The settings of earlier rounds. These are those of round {last + 1}.")
+    if sharpest > (limit := 2 * (1 + local.momentum) / lr):
+        notes.append(
+            "Any way out of sharp regions. Local SGD at this rate is itself unstable beyond the "
+            f"curvature {limit:.3g}, and a client has {sharpest:.3g}. A network often moves on to "
+            "flatter ground, with the help of clipping."
+        )
+    if loop.radius() < 1 - 1e-5 < loop.radius(0.99) < 1 + 1e-5:
+        notes.append(
+            "The bias of any other gain. The server keeps a sum of the uploads, so a factor on "
+            "them also moves the fixed point, and the gain margin is no room for tuning."
+        )
+    if local.lr_decay:
+        late = Linearisation(surrogate, last, local.rate(last))
+        notes.append(
+            f"The decay of local.lr from {lr:.3g}. At round {last + 1}'s {late.lr:.3g}, the "
+            f"spectral radius is {late.linear_round().radius():.4g}."
+        )
+    return notes
 
 
 def _left_out(experiment: Experiment, ensemble: Ensemble) -> list[str]:
