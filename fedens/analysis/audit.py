@@ -2,8 +2,8 @@
 
 The attack is that of Song, Wang and Zuazua, "Approximate and Weighted Data Reconstruction Attack
 in Federated Learning", with equal layer weights: replay the client's training on guessed rows, and
-move those until the update matches. The attacker is told the labels and the order of the batches.
-A failed reconstruction does not prove privacy.
+move those until the update matches. The attacker is told the labels, the order of the batches
+and each feature's range. A failed reconstruction does not prove privacy.
 """
 
 import math
@@ -94,7 +94,8 @@ def audit_client(job: Job, data: Any, client: str | None, rows: int, iterations:
         _require_faithful(replay, own.x, update)
         guesses = {"mean of the data": mean}
         for name, seen in _observations(update, privacy, generator).items():
-            guesses[name] = _matched(_reconstruct(replay, seen, start, iterations), own.x)
+            guess = _reconstruct(replay, seen, start, iterations)
+            guesses[name] = _matched(guess.clamp(*everyone.x.aminmax(dim=0)), own.x)
     extent = float(everyone.x.max() - everyone.x.min())
     return Audit(
         server.roster.names[position], len(replay.batches), privacy, own.x, guesses, extent

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedens.data.rows import Indices
 from fedens.errors import InputError, RunError
 from fedens.message import Arrays
+from fedens.strategies.tally import put_rows
 
 
 class StateStore:
@@ -74,7 +75,7 @@ class StateStore:
         for name, table in self._tables.items():
             rows = state[name] if name in state else table[self._slots[positions]]
             slots = torch.from_numpy(self._pending_slots[positions]).to(table.device)
-            table.index_copy_(0, slots, rows.to(table))
+            put_rows(table, slots, rows.to(table))
 
     def settle(self, accepted: str | None) -> None:
         """Make the pending state current if the server accepted its call, else drop it."""

@@ -25,7 +25,7 @@ from fedens.strategies.parts import (
 )
 from fedens.strategies.reducers import KeepRows
 
-Laplacian = Callable[[Tensor], Tensor]  # rows ↦ Λ·rows, as a new array
+Pull = Callable[[Tensor, float, Tensor], Tensor]  # (a, k, b) ↦ a + k·Λb, as a new array
 # The nodes' "model", and any "offset" to their gradients ↦ the clients' "delta" and other rows.
 Train = Callable[[Arrays], Arrays]
 
@@ -38,10 +38,10 @@ class GossipRule:
     def init(self, models: Tensor) -> Arrays:
         return {"model": models}
 
-    def step(self, nodes: Arrays, laplacian: Laplacian, train: Train, reach: float) -> Arrays:
+    def step(self, nodes: Arrays, pull: Pull, train: Train, reach: float) -> Arrays:
         """The nodes' next state. A unit gradient moves no client further than `reach`."""
         x = nodes["model"]
-        return {"model": (x + train(nodes)["delta"]).sub_(laplacian(x))}
+        return {"model": pull(x, -1, x).add_(train(nodes)["delta"])}
 
 
 class Tracking(GossipRule):
@@ -55,12 +55,9 @@ class Tracking(GossipRule):
     def init(self, models: Tensor) -> Arrays:
         return {"model": models, "offset": torch.zeros_like(models)}
 
-    def step(self, nodes: Arrays, laplacian: Laplacian, train: Train, reach: float) -> Arrays:
+    def step(self, nodes: Arrays, pull: Pull, train: Train, reach: float) -> Arrays:
         x, c, trained = nodes["model"], nodes["offset"], train(nodes)
-        return {
-            "model": (x + trained["delta"]).sub_(laplacian(x)),
-            "offset": c - laplacian(trained["gradient"] + c),
-        }
+        return {"model": pull(x, -1, x).add_(trained["delta"]), "offset": pull(c, -1, trained["z"])}
 
 
 @dataclass(frozen=True)
@@ -78,29 +75,25 @@ class ProportionalIntegral(GossipRule):
     def init(self, models: Tensor) -> Arrays:
         return {"model": models, "offset": torch.zeros_like(models)}
 
-    def step(self, nodes: Arrays, laplacian: Laplacian, train: Train, reach: float) -> Arrays:
+    def step(self, nodes: Arrays, pull: Pull, train: Train, reach: float) -> Arrays:
         x = nodes["model"]
-        error = laplacian(x)
-        offset = nodes["offset"].add(error, alpha=self.ki / reach)
+        offset = pull(nodes["offset"], self.ki / reach, x)
         delta = train({"model": x, "offset": offset})["delta"]
-        return {
-            "model": torch.sub(x, error, alpha=self.kp, out=error).add_(delta),
-            "offset": offset,
-        }
+        return {"model": pull(x, -self.kp, x).add_(delta), "offset": offset}
 
 
 @dataclass(frozen=True)
 class Steered(ClientRule):
-    """Trains from the node's model with its offset, and may return the mean gradient."""
+    """Trains from the node's model with its offset. With `tracks`, it returns z = g + offset."""
 
-    track_gradient: bool = False
+    tracks: bool = False
 
     def update(self, cohort: Cohort, broadcast: Arrays, state: Arrays) -> ClientUpdate:
-        trained = cohort.train(
-            broadcast["model"], offset=broadcast.get("offset"), track_gradient=self.track_gradient
-        )
-        gradient = trained.mean_gradient
-        return ClientUpdate(trained.delta, rows={} if gradient is None else {"gradient": gradient})
+        offset = broadcast.get("offset")
+        trained = cohort.train(broadcast["model"], offset=offset, track_gradient=self.tracks)
+        if trained.mean_gradient is None or offset is None:
+            return ClientUpdate(trained.delta)
+        return ClientUpdate(trained.delta, rows={"z": trained.mean_gradient.add_(offset)})
 
 
 class DPSGD(Strategy):
@@ -128,7 +121,7 @@ class GradientTracking(DPSGD):
         return Tracking()
 
     def client_rule(self, ensemble: Ensemble) -> ClientRule:
-        return Steered(track_gradient=True)
+        return Steered(tracks=True)
 
 
 class PIConsensus(DPSGD):

@@ -55,8 +55,16 @@ def _by_client(blocks: dict[str, list[Tensor]]) -> Arrays:
     for name, parts in blocks.items():
         rows[name] = parts[0].new_empty(len(ranks), *parts[0].shape[1:])
         for place, part in zip(places, parts, strict=True):
-            rows[name].index_copy_(0, place, part)
+            put_rows(rows[name], place, part)
     return rows
+
+
+def put_rows(table: Tensor, places: Tensor, rows: Tensor) -> None:
+    """table[places] = rows. NumPy copies whole rows, where torch goes value by value."""
+    if table.is_cpu and table.dtype != torch.bfloat16:
+        table.numpy()[places.numpy()] = rows.numpy(force=True)
+    else:
+        table.index_copy_(0, places, rows)
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:

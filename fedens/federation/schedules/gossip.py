@@ -82,14 +82,16 @@ class Gossip:
                     name: rows.index_copy(0, index, some[name]) for name, rows in nodes.items()
                 }
 
-        shares = torch.from_numpy(self.weights / self.weights.sum()).to(state["model"].device)
-        model = weighted_sum(shares, nodes["model"]).float()
-        spread = shares @ (nodes["model"] - model).norm(dim=1).double().square()
+        shares = self.weights / self.weights.sum()
+        model = weighted_sum(
+            torch.from_numpy(shares).to(state["model"].device), nodes["model"]
+        ).float()
+        spread = shares @ graphs.square_distances(nodes["model"], model)
         state = state | clock | {"model": model} | nest("nodes", nodes)
         state |= mean_buffers(merged) if len(ids) else {}
         traffic = len(graph.sources) * self.link_bytes
         return state, training_metrics(merged) | {
-            "disagreement": float(spread.sqrt()),
+            "disagreement": float(np.sqrt(spread)),
             "bytes_up": traffic,
             "bytes_down": traffic,
             **signals(state),
@@ -106,7 +108,7 @@ class Gossip:
 
         local = self.server.experiment.local
         reach = self.most_steps * local.rate(round_index) / (1 - local.momentum)
-        return self.rule.step(nodes, graph.laplacian, train, reach), tallies[0]
+        return self.rule.step(nodes, graph.pulled, train, reach), tallies[0]
 
     def _graph(self, round_index: int) -> graphs.Graph:
         settings, nodes = self.settings, len(self.ids)

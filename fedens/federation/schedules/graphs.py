@@ -14,6 +14,8 @@ from torch import Tensor
 from fedens.data.rows import Indices
 from fedens.errors import InputError
 
+Floats = NDArray[np.float32]
+
 MAX_SPECTRUM_NODES = 2000  # the eigenvalues take cubic time
 
 
@@ -58,11 +60,11 @@ class Graph:
         kept = (sources >= 0) & (targets >= 0)
         return type(self)(sources[kept], targets[kept], self.weights[nodes])
 
-    def laplacian(self, rows: Tensor) -> Tensor:
-        """(I − W)·rows. As a sum of differences, it is exactly 0 where the rows agree."""
-        gains = self.gains.astype(np.float32)
-        pulls = _laplacian(self.sources, self.targets, gains, rows.contiguous().numpy(force=True))
-        return torch.from_numpy(pulls).to(rows.device)
+    def pulled(self, onto: Tensor, gain: float, rows: Tensor) -> Tensor:
+        """onto + gain·(I − W)·rows. As a sum of differences, the pull is 0 where rows agree."""
+        gains = (gain * self.gains).astype(np.float32)
+        arrays = (part.contiguous().numpy(force=True) for part in (onto, rows))
+        return torch.from_numpy(_pulled(self.sources, self.targets, gains, *arrays)).to(rows.device)
 
     def spectral_gap(self) -> float | None:
         """1 − |λ₂(W)|. In the end, mixing shrinks disagreement by the factor |λ₂| a round."""
@@ -106,17 +108,37 @@ def random_rings(nodes: int, degree: int, generator: np.random.Generator) -> Ind
     return np.concatenate([ring(generator.permutation(nodes)) for _ in range(degree // 2)])
 
 
+def square_distances(rows: Tensor, point: Tensor) -> NDArray[np.float64]:
+    return _square_distances(rows.contiguous().numpy(force=True), point.numpy(force=True))
+
+
+# The nodes' matrix is far larger than the cache, so these make one pass and no temporary copy.
+
+
 @numba.njit(nogil=True, cache=True)
-def _laplacian(
-    sources: Indices, targets: Indices, gains: NDArray[np.float32], rows: NDArray[np.float32]
-) -> NDArray[np.float32]:
-    pulls, link = np.empty_like(rows), 0
+def _pulled(
+    sources: Indices, targets: Indices, gains: Floats, onto: Floats, rows: Floats
+) -> Floats:
+    result, link = np.empty_like(rows), 0
     for node in range(len(rows)):
-        pull, own = pulls[node], rows[node]
+        pull, own, base = result[node], rows[node], onto[node]
         pull[:] = 0
         while link < len(sources) and sources[link] == node:
             gain, other = gains[link], rows[targets[link]]
             for column in range(len(own)):
                 pull[column] += gain * (own[column] - other[column])
             link += 1
-    return pulls
+        for column in range(len(own)):
+            pull[column] += base[column]
+    return result
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
+def _square_distances(rows: Floats, point: Floats) -> NDArray[np.float64]:
+    squares = np.zeros(len(rows))
+    for node in range(len(rows)):
+        own, total = rows[node], np.float32(0)
+        for column in range(len(own)):
+            total += (own[column] - point[column]) * (own[column] - point[column])
+        squares[node] = total
+    return squares

@@ -1,0 +1,116 @@
+"""CPU time of a round with each part, as a multiple of FedAvg's for the same local batches.
+
+Each part and FedAvg take turns round by round in one process, so the ratios hold on a busy machine.
+Prints a Markdown table, and exits with status 1 if a ratio is over 2 without a reason in its rule.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.workloads import LR, WORKLOADS
+from fedens.federation.folder import RunFolder
+from fedens.federation.privacy.ledger import Ledger
+from fedens.federation.request import Request
+from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.schedules.private import PrivateRounds
+from fedens.federation.server import Server
+from fedens.federation.threads import single_threaded_torch
+from fedens.federation.worker import Worker
+from fedens.runtime.local import LocalBackend
+
+LIMIT = 2
+WARMUP = 8  # rounds, past compilation and hardmax's grouping
+STRAGGLERS = {"speed_spread": 1.0}
+VARIANTS = {
+    "fedavg": {},
+    "system": {"system": STRAGGLERS | {"dropout": 0.05, "availability": 0.9}},
+    "effort": {"effort": {"reward": 1.0}},
+    "fedbuff": {"strategy": "fedbuff", "system": STRAGGLERS},
+    "fedasync": {"strategy": "fedasync", "system": STRAGGLERS},
+    **{name: {"strategy": name} for name in ("dpsgd", "gradient-tracking", "pi-consensus")},
+    **{kind: {"faults": {"kind": kind, "scale": 1}} for kind in ("sign-flip", "noise")},
+    "trigger": {"trigger": {}},
+    "top-k": {"compression": {"top_k": 0.05}},
+    "8 bits": {"compression": {"bits": 8}},
+    "privacy": {"privacy": {"public": ["classes"]}},
+    **{
+        name: {"strategy": name}
+        for name in ("median", "trimmed-mean", "geometric-median", "krum", "multi-krum", "bulyan")
+    },
+    **{name: {"strategy": name} for name in ("fedper", "ditto", "hardmax", "ifca")},
+}
+REASONS = dict.fromkeys(("krum", "multi-krum", "bulyan"), "pairwise distances") | {
+    "ifca": "a forward pass for each cluster"
+}
+
+
+def request(workload, variant):
+    x, y = workload.data()
+    client = np.arange(workload.clients).repeat(workload.rows)
+    experiment = {
+        "data": {"test_fraction": 0, "validation_fraction": 0, "scaling": "none"},
+        "model": {"dim": workload.dim, "width": workload.width, "steps": workload.steps},
+        "local": {"batch_size": workload.batch, "lr": LR},
+        "strategy": {"name": "fedavg"},
+    }
+    data = {"x": x.reshape(len(client), -1), "y": y.ravel(), "client": client}
+    return Request.of(experiment, {"data": data, **variant})
+
+
+class Contender:
+    def __init__(self, stack, workload, variant):
+        asked = request(workload, variant)
+        job = asked.job()
+        population = job.population(asked.data)
+        worker = Worker(job, population.shard(np.arange(len(population.names))))
+        server = Server(job, LocalBackend(stack.enter_context(closing(worker))))
+        if job.experiment.privacy:
+            folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            self.schedule = PrivateRounds(server, partial(Ledger.of_run, folder, ""))
+            stack.callback(self.schedule.ledger.file.unlink)
+        else:
+            self.schedule = SCHEDULES[job.experiment.schedule.name](server)
+        self.state = self.schedule.init(server.learner.params, server.learner.buffers)
+        # A private round does not say how many batches it took.
+        self.expected = server.planned_steps.mean() * server.learner.ensemble.clients_per_round
+
+    def seconds_per_batch(self, index):
+        began = time.process_time()
+        self.state, metrics = self.schedule.step(self.state, index)
+        return (time.process_time() - began) / (metrics["local_batches"] or self.expected)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, default="device")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    options = parser.parse_args()
+    workload = WORKLOADS[options.workload]
+
+    print("| part | × FedAvg | its rule needs |\n|---|---|---|")
+    too_slow = []
+    with single_threaded_torch(), ExitStack() as outer:
+        baseline, done = Contender(outer, workload, {}), 0
+        for name in options.only:
+            with ExitStack() as stack:
+                rival, ratios = Contender(stack, workload, VARIANTS[name]), []
+                for index in range(WARMUP + options.rounds):
+                    ratios.append(rival.seconds_per_batch(index) / baseline.seconds_per_batch(done))
+                    done += 1
+            ratio = statistics.median(ratios[WARMUP:])
+            print(f"| {name} | {ratio:.2f} | {REASONS.get(name, '')} |", flush=True)
+            too_slow += [name] if ratio > LIMIT and name not in REASONS else []
+    if too_slow:
+        raise SystemExit(f"Over {LIMIT} times FedAvg: {', '.join(too_slow)}.")
+
+
+if __name__ == "__main__":
+    main()
