@@ -82,7 +82,9 @@ class GridBackend:
         yield from ((worker, None) for worker in refused)
         while waiting and (waited := time.monotonic() - began) < self.deadline:
             time.sleep(min(max(_PAUSE_SHARE * waited, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-            for reply in self.grid.pull_messages(list(waiting)):
+            replies = self.grid.pull_messages(list(waiting))
+            # Of several failures, the earliest is the likeliest cause.
+            for reply in sorted(replies, key=lambda reply: reply.metadata.created_at):
                 if reply.metadata.reply_to_message_id in waiting:
                     yield waiting.pop(reply.metadata.reply_to_message_id), reply
         yield from ((worker, None) for worker in waiting.values())

@@ -13,7 +13,7 @@ with environment():
 
 
 def launch(session: "Session") -> dict[str, Any]:
-    # An actor imports this package before it has its settings, and must not load torch yet.
+    # An actor imports this package when it starts, which should not wait for torch.
     from fedens.runtime.ray import backend
 
     return backend.launch(session)

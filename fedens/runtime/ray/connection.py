@@ -9,33 +9,32 @@ import logging
 import os
 import secrets
 import signal
-import site
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config
 from ray.exceptions import RayError
 
 from fedens.errors import InputError
 from fedens.runtime.environment import environment
-from fedens.runtime.ray.host import OWNERS_HOME
+from fedens.runtime.ray import sweeper
 
 _SUBMITTED_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
 _CONNECT_SECONDS = 5
-_DYING_SECONDS = 0.5
 # A socket's path has at most 103 bytes on macOS, and Ray adds up to 68 to its folder's.
-_LONGEST_FOLDER = 103 - 68 - len("/fedens-12345678")
+_LONGEST_FOLDER = 103 - 68 - len("/fedens-12345678/r")
 # Larger messages go through the object store, which costs more than it saves on one machine.
 _DIRECT_BYTES = 2**22
 
@@ -52,35 +51,33 @@ def connection(address: str | None) -> AbstractContextManager[None]:
 @contextmanager
 def private_ray() -> Iterator[None]:
     """A Ray that listens on loopback only, wants a token, and calls nobody."""
-    short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="fedens-", dir=None if short else "/tmp")
-        )
-        stack.callback(_reread_settings)
-        stack.enter_context(
-            environment(
-                RAY_AUTH_MODE="token",
-                RAY_AUTH_TOKEN=secrets.token_hex(32),
-                RAY_USAGE_STATS_ENABLED="0",
-                **{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"},
-            )
-        )
+    variables = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
         # Otherwise Ray replaces 127.0.0.1 by the machine's address on the network.
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    }
+    with contextlib.ExitStack() as stack:
+        stack.callback(_reread_settings)
+        stack.enter_context(environment(**variables))
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         _reread_settings()
-        processes: list[psutil.Process] = []
-        stack.callback(_kill, processes)
+        reaping = stack.enter_context(contextlib.ExitStack())
+        folder = stack.enter_context(_swept_folder())
         stack.enter_context(_disconnecting())
-        with _private_home(Path(folder)), _children_ignoring_sigterm():
+        # Without SPT_NOENV, a process that renames itself overwrites its environment.
+        marked = environment(SPT_NOENV="1", **{sweeper.MARK: folder})
+        with marked, _without_services(), _children_ignoring_sigterm():
             _init(
                 address="local",
                 include_dashboard=False,
-                _temp_dir=folder,
+                _temp_dir=f"{folder}/r",  # Ray opens this one to all users
                 _system_config={"max_direct_call_object_size": _DIRECT_BYTES},
             )
-        processes += _take_processes()
-        stack.callback(lambda: processes.extend(_descendants(processes)))
+        for child in _take_children():
+            reaping.callback(child.wait)
+            reaping.callback(child.kill)
         yield
 
 
@@ -129,14 +126,21 @@ def _init(**options: Any) -> None:
 def _disconnecting() -> Iterator[None]:
     logger = logging.getLogger("ray")
     level, formatters = logger.level, {handler: handler.formatter for handler in logger.handlers}
+    # Ray prints a page on standard output for each lost actor. The run says so in a line.
+    quiet = mock.patch("ray._private.worker.print_to_stdstream", _log_rays_report)
     try:
-        yield
+        with quiet:
+            yield
     finally:
         with _keeping_sigterm_handler():
             ray.shutdown()
         logger.setLevel(level)
         for handler, formatter in formatters.items():
             handler.setFormatter(formatter)
+
+
+def _log_rays_report(report: dict[str, Any], ignore_prefix: bool) -> None:
+    logging.getLogger(__name__).debug("\n".join(report["lines"]))
 
 
 @contextmanager
@@ -162,12 +166,23 @@ def _children_ignoring_sigterm() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _private_home(folder: Path) -> AbstractContextManager[None]:
-    """Even with usage statistics off, Ray asks a cloud's metadata address where it runs, unless
-    it finds this file in its home."""
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    owners = {OWNERS_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    return environment(HOME=str(folder), **owners)
+def _without_services() -> AbstractContextManager[Any]:
+    """Ray starts its dashboard's process even when told not to, and that asks a cloud's metadata
+    address where it runs, even with usage statistics off. The two monitors only cost time."""
+    services = ("start_api_server", "start_monitor", "start_log_monitor")
+    return mock.patch.multiple(Node, **dict.fromkeys(services, mock.DEFAULT))
+
+
+@contextmanager
+def _swept_folder() -> Iterator[str]:
+    short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
+    folder = tempfile.mkdtemp(prefix="fedens-", dir=None if short else "/tmp")
+    command = [sys.executable, "-P", sweeper.__file__, folder]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield folder
+    finally:
+        process.communicate(b"\n")
 
 
 def _reread_settings() -> None:
@@ -176,26 +191,9 @@ def _reread_settings() -> None:
     Config.initialize("")
 
 
-def _take_processes() -> list[psutil.Process]:
-    """Ray would stop its processes with SIGTERM, one at a time, and not wait for their children."""
-    by_kind = ray._private.worker._global_node.all_processes  # type: ignore[attr-defined]
-    processes = [psutil.Process(info.process.pid) for kind in by_kind.values() for info in kind]
+def _take_children() -> list[subprocess.Popen[bytes]]:
+    """Ray would stop its processes with SIGTERM, and wait a second for each."""
+    by_kind = ray._private.worker._global_node.all_processes
+    children = [info.process for kind in by_kind.values() for info in kind]
     by_kind.clear()
-    return processes
-
-
-def _descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found += process.children(recursive=True)
-    return found
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    doomed = {*processes, *_descendants(processes)}
-    for process in doomed:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    # Orphans stay as zombies where, as in many containers, nothing reaps them.
-    psutil.wait_procs(doomed, timeout=_DYING_SECONDS)
+    return children

@@ -1,11 +1,8 @@
-"""The Ray actor that holds workers. It loads torch only once it has the driver's settings."""
+"""The Ray actor that holds workers. It starts without torch, and so quickly."""
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
-
-OWNERS_HOME = "FEDENS_OWNERS_HOME"  # a private Ray runs with another HOME
 
 Answer = Callable[[bytes], bytes]
 
@@ -14,8 +11,6 @@ class Host:
     """Workers by number, each as a function from an encoded call to its encoded reply."""
 
     def __init__(self, import_paths: list[str]) -> None:
-        if home := os.environ.pop(OWNERS_HOME, None):
-            os.environ["HOME"] = home
         sys.path += [path for path in import_paths if path not in sys.path]
         self.workers: dict[int, Answer] = {}
 

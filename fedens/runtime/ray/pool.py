@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 60.0  # for a host's process to start
 LOAD_SECONDS = 300.0  # to import torch and take the rows, however short runtime.deadline is
-_VACANCY_SECONDS = 10.0  # Ray reports a freed core with some delay
+_VACANCY_SECONDS = 5.0  # Ray reports a freed core with some delay
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,13 +79,13 @@ class Pool:
 
     def start(self) -> None:
         """If the settings leave the number of workers open, `session` then holds the choice."""
-        if not capacity(self._needs):
+        if not (most := capacity(self._needs)):
             raise InputError(
                 f"No node of this Ray cluster has {' and '.join(f'a {n}' for n in self._needs)} "
                 "for a worker. Add one with `ray start --address`, or change runtime.device."
             )
         job, sizes = self.session.job, self._population.sizes
-        places = self._await_places()
+        places = self._await_places(min(most, job.experiment.runtime.workers or len(sizes)))
         workers = job.experiment.runtime.workers or min(len(places), len(sizes))
         self.session = replace(
             self.session, job=job.with_settings({"runtime": {"workers": workers}})
@@ -150,17 +150,18 @@ class Pool:
             return free_places(self._needs)
         return [ray.get_runtime_context().get_node_id()] * available_cores()
 
-    def _await_places(self) -> list[str]:
+    def _await_places(self, wanted: int) -> list[str]:
         limit = time.monotonic() + _VACANCY_SECONDS
-        while not (places := self._places()):
-            if time.monotonic() > limit:
-                raise InputError("Other jobs hold all of this Ray cluster. Wait, or add a node.")
-            time.sleep(0.1)
+        while len(places := self._places()) < wanted and time.monotonic() < limit:
+            time.sleep(0.05)
+        if not places:
+            raise InputError("Other jobs hold all of this Ray cluster. Wait, or add a node.")
         return places
 
     def _add_hosts(self, places: list[str]) -> None:
         claim = self._needs if self._reserve else {}
-        kind = ray.remote(num_cpus=claim.get("CPU", 0), num_gpus=claim.get("GPU", 0))(Host)
+        cpus, gpus = claim.get("CPU", 0), claim.get("GPU", 0)
+        kind = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False)(Host)
         paths, added = [str(Path(path).absolute()) for path in sys.path], []
         for node in places:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
