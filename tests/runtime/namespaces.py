@@ -80,6 +80,12 @@ class Namespace:
                     found.append(process)
         return [process for process in found if process.pid != self.pid]
 
+    def listeners(self):
+        """The addresses on which anything in here accepts TCP connections."""
+        lines = self.run(["ss", "--listening", "--tcp", "--numeric", "--no-header"]).stdout
+        addresses = (line.split()[3].rpartition(":")[0] for line in lines.splitlines())
+        return {address.strip("[]").removeprefix("::ffff:") for address in addresses}
+
     def kill(self):
         """Pull the plug: SIGKILL for every process in here. More can be started afterwards."""
         while processes := self.processes():
@@ -102,6 +108,8 @@ class Host(Namespace):
         switch.ip(f"link set {self._port} up")
         self.restore_link()
         self.ip(f"address add {self.address}/24 dev {INTERFACE}")
+        # Without an IPv6 address, an idle host sends nothing.
+        self.ip(f"link set {INTERFACE} addrgenmode none")
         self.ip(f"link set {INTERFACE} up")
 
     def cut_link(self):

@@ -1,0 +1,37 @@
+"""Comparing what two runs have left in their folders."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from fedens.federation.folder import RunFolder
+
+
+def tripwire(wires):
+    """The `[strategy]` table that watches the folder `wires`."""
+    wires.mkdir(exist_ok=True)
+    return {"name": f"{Path(__file__).with_name('tripwire.py')}:Tripwire", "wires": str(wires)}
+
+
+def arrays_of(folder):
+    """The saved model, and the last checkpoint's server and client state."""
+    place = RunFolder(Path(folder))
+    arrays = load_file(place.model) | load_file(place.checkpoint)
+    order = arrays["clients/client"].argsort() if "clients/client" in arrays else None
+    return {
+        name: array[order] if name.startswith("clients/") else array
+        for name, array in arrays.items()
+        if not name.startswith(".")
+    }
+
+
+def assert_close(folder, other):
+    torch.testing.assert_close(arrays_of(folder), arrays_of(other), rtol=0, atol=1e-5)
+
+
+def assert_identical(folder, other):
+    torch.testing.assert_close(arrays_of(folder), arrays_of(other), rtol=0, atol=0)
+    metrics = [RunFolder(Path(each)).read_metrics() for each in (folder, other)]
+    ours, theirs = ([line | {"seconds": 0} for line in lines] for lines in metrics)
+    assert ours == theirs

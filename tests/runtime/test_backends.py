@@ -1,0 +1,112 @@
+"""Both remote backends on one Ray, which the caller has started and so must find untouched."""
+
+import threading
+
+import pytest
+import ray
+import torch
+from torch import nn
+
+import fedens
+from fedens.runtime.ray.connection import private_ray
+from fedens.usercode import load_reference
+from tests.runtime.outcomes import assert_close, assert_identical, tripwire
+
+pytestmark = pytest.mark.xdist_group("shared-ray")
+
+BACKENDS = ["ray", "flower"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def callers_ray():
+    with private_ray():
+        job = ray.get_runtime_context().get_job_id()
+        yield
+        assert ray.is_initialized()
+        assert ray.get_runtime_context().get_job_id() == job
+
+
+@pytest.mark.parametrize(
+    ("backend", "workers", "settings"),
+    [
+        ("ray", 3, {"strategy": "consensus", "schedule": {"clients_per_round": 4}}),
+        ("flower", 1, {"strategy": "consensus"}),
+        ("flower", 20, {"strategy": "scaffold", "schedule": {"clients_per_round": 7}}),
+    ],
+)
+def test_backends_and_worker_counts_agree_with_local(run, backend, workers, settings):
+    remote = run(rounds=3, backend=backend, workers=workers, **settings)
+    local = run(rounds=3, **settings)
+    assert remote.summary["backend"] == backend
+    assert_close(remote.folder, local.folder)
+    for key in ("clients", "bytes_up", "bytes_down", "nfe"):
+        assert [line[key] for line in remote.metrics] == [line[key] for line in local.metrics]
+
+
+def test_crashed_and_stalled_workers_are_replaced_without_changing_a_bit(run, tmp_path, caplog):
+    wires = tmp_path / "wires"
+    settings = {"rounds": 5, "workers": 3, "strategy": tripwire(wires)}
+    unbroken = run(backend="ray", **settings)
+    for backend in BACKENDS:
+        caplog.clear()
+        (wires / "2.crash").touch()
+        (wires / "4.stall").touch()
+        output, runtime = {"checkpoint_every": 2}, {"deadline": 4}
+        broken = run(backend=backend, output=output, runtime=runtime, **settings)
+        assert [wire.name for wire in wires.iterdir()] == ["tripped"]
+        assert "with the clients '00'" in caplog.text
+        assert "was lost" in caplog.text
+        assert "did not answer within runtime.deadline = 4 s" in caplog.text
+        assert_identical(broken.folder, unbroken.folder)
+
+
+@pytest.mark.parametrize(
+    ("backend", "accident", "kind", "text"),
+    [
+        ("flower", "refuse", fedens.InputError, "^Ünusable “input”.$"),
+        ("ray", "bug", fedens.RunError, r"(?s)tripwire\.py.*ZeroDivisionError: Ünusable"),
+    ],
+)
+def test_a_workers_error_crosses_back(run, tmp_path, backend, accident, kind, text):
+    strategy = tripwire(tmp_path / "wires")
+    (tmp_path / "wires" / f"2.{accident}").touch()
+    threads = {thread for thread in threading.enumerate() if not thread.daemon}
+    with pytest.raises(kind, match=text):
+        run(rounds=3, backend=backend, workers=1, strategy=strategy)
+    assert {thread for thread in threading.enumerate() if not thread.daemon} == threads
+
+
+OWN_MODULE = """
+from torch import nn
+from fedens.strategies.averaging import FedProx
+
+class Squash(nn.Module):
+    def forward(self, x):
+        return x.flatten(1).tanh()
+
+class Stiff(FedProx):
+    mu: float = 0.5
+"""
+
+
+def test_objects_from_a_module_that_workers_cannot_import_reach_them(run, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_MODULE)
+    squash, stiff = (load_reference(f"{tmp_path}/own.py:{name}") for name in ("Squash", "Stiff"))
+    settings = {"model": nn.Sequential(squash(), nn.Linear(64, 10)), "strategy": stiff()}
+    remote = run(rounds=2, backend="ray", workers=1, **settings)
+    assert_close(remote.folder, run(rounds=2, **settings).folder)
+
+
+def test_an_object_that_cannot_travel_is_refused(run):
+    def factory(*arguments, lock=threading.Lock(), **options):  # noqa: B008
+        return nn.Linear(64, 10)
+
+    with pytest.raises(fedens.InputError, match="cannot be sent to workers"):
+        run(backend="ray", model=factory)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_missing_gpu_is_refused(run, backend):
+    with pytest.raises(fedens.InputError, match="cuda"):
+        run(backend=backend, device="cuda")
