@@ -32,6 +32,7 @@ class Site:
     def of(
         cls, experiment: Experiment, learner: Learner, shard: Shard, ids: Indices, threads: Threads
     ) -> Self:
+        _keep_freed_pages()
         memory = experiment.runtime.memory_mb * 2**20
         store = StateStore(learner.controller.client_state(learner.params), len(ids), memory)
         ensemble = learner.ensemble
@@ -63,3 +64,11 @@ class Site:
         """Each client's rows in `split`: 0 where they are too few to be spoken for."""
         sizes = np.diff(self.splits[split].offsets)
         return np.where(sizes >= (self.experiment.data.min_count or 0), sizes, 0)
+
+
+def _keep_freed_pages() -> None:
+    """Stop glibc from returning each cohort's matrices to the system, and faulting them in again.
+
+    It keeps twice the largest block, under 32 MiB, that it has ever freed: see mallopt(3).
+    """
+    np.empty(31 * 2**20, dtype=np.uint8)

@@ -32,7 +32,7 @@ class Observer(ClientRule):
 
     ĝᵢ is the mean of the round's clipped gradients. Under plain SGD that equals SCAFFOLD's
     cᵢ − c̄ − Δᵢ/(Tη), but unlike that quotient it stays right under momentum and Adam.
-    `PopulationMean("drift")` keeps c̄ on the server.
+    Clients report ĝᵢ − cᵢ, from which `PopulationMean("drift")` keeps c̄ on the server.
     """
 
     gain: PerRound = 0.0
@@ -46,16 +46,16 @@ class Observer(ClientRule):
     def update(self, cohort: Cohort, broadcast: Arrays, state: Arrays) -> ClientUpdate:
         start, gain = broadcast["model"], at_round(self.gain, cohort.round_index)
         # Absent clients' estimates fade here, on their return, so a round never touches them.
-        fading = self.retention ** (cohort.round_index - state["last_round"].double())
-        drift = state["drift"].mul_(fading.float()[:, None])
+        absence = cohort.round_index - state["last_round"].double()
+        fading, stored = (self.retention**absence).float()[:, None], state["drift"]
 
         shared_offset = self.correction * broadcast["drift"] - gain * start
-        offset = torch.sub(shared_offset, drift, alpha=self.correction)
+        offset = torch.addcmul(shared_offset, fading, stored, value=-self.correction)
         trained = cohort.train(start, gain=gain, offset=offset, track_gradient=True)
 
+        # In place, since passes over these matrices are most of what the rule costs.
         assert trained.mean_gradient is not None
-        innovation = trained.mean_gradient.sub_(drift)
-        if self.rate != 1:
-            innovation *= self.rate
-        changed = {"drift": drift.add_(innovation), "last_round": cohort.tensor(cohort.round_index)}
-        return ClientUpdate(trained.delta, changed, report={"drift": innovation})
+        gap = torch.addcmul(trained.mean_gradient, fading, stored, value=-1, out=stored)
+        drift = trained.mean_gradient.add_(gap, alpha=self.rate - 1)
+        changed = {"drift": drift, "last_round": cohort.tensor(cohort.round_index)}
+        return ClientUpdate(trained.delta, changed, report={"drift": gap})

@@ -119,7 +119,9 @@ class Consensus(Strategy):
         if self.equaliser:
             rule = Equaliser(rule, ensemble.layout, self.equaliser)
         rule = ScheduledGain(rule, self.min_gain, self.max_gain)
-        return PopulationMean(rule, "drift", self.retention) if self._observes(ensemble) else rule
+        if self._observes(ensemble):
+            rule = PopulationMean(rule, "drift", self.retention, self.observer_rate)
+        return rule
 
     def _observes(self, ensemble: Ensemble) -> bool:
         # An estimate that fades before its client returns only costs memory.

@@ -57,11 +57,12 @@ class PopulationMean(Wrapper):
 
     Clients report its increments under `name`, so absent ones count without being asked:
 
-        mean ← retention·(mean + share·increment)
+        mean ← retention·(mean + rate·share·increment)
     """
 
     name: str
     retention: float = 1.0
+    rate: float = 1.0
 
     def init(self, params: Tensor) -> Arrays:
         return self.inner.init(params) | {self.name: torch.zeros_like(params)}
@@ -70,7 +71,8 @@ class PopulationMean(Wrapper):
         return self.inner.broadcast(state) | {self.name: state[self.name]}
 
     def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
-        mean = torch.add(state[self.name], aggregate.report[self.name], alpha=aggregate.share)
+        step = self.rate * aggregate.share
+        mean = torch.add(state[self.name], aggregate.report[self.name], alpha=step)
         mean *= self.retention
         return self.inner.step(state, aggregate) | {
             self.name: mean,

@@ -81,8 +81,15 @@ def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
 @numba.njit(nogil=True, cache=True)
 def _weighted_sum(weights: NDArray[np.float64], rows: NDArray[np.float32]) -> NDArray[np.float64]:
     total = np.zeros(rows.shape[1])
-    for client in range(len(rows)):
-        weight, row = weights[client], rows[client]
-        for column in range(len(row)):
-            total[column] += weight * row[column]
+    # Four rows to a pass, since the total is too large for the nearest cache.
+    grouped = len(rows) - len(rows) % 4
+    for first in range(0, grouped, 4):
+        for column in range(len(total)):
+            partial = total[column]
+            for client in range(first, first + 4):
+                partial += weights[client] * rows[client, column]
+            total[column] = partial
+    for client in range(grouped, len(rows)):
+        for column in range(len(total)):
+            total[column] += weights[client] * rows[client, column]
     return total
