@@ -1,5 +1,6 @@
 """A private run's ε against the accountant's own, its noise, and what privacy costs."""
 
+import logging
 import tempfile
 
 import dp_accounting as dp
@@ -30,6 +31,7 @@ def noise(workers):
 
 
 def make():
+    logging.getLogger("absl").setLevel(logging.ERROR)
     figure, (left, middle, right) = panels(3)
     spent = run(**FEDERATION, privacy={"noise": 2.0, "public": ["scores"]})["curves"]["epsilon"]
     checked = range(1, 51, 7)
@@ -41,18 +43,18 @@ def make():
     for workers in (1, 4):
         draws = noise(workers)
         label = f"workers = {workers}: sd {draws.std():.3f}"
-        middle.hist(draws, 40, (-4, 4), density=True, histtype="step", label=label)
+        middle.hist(draws, 40, range=(-4, 4), density=True, histtype="step", label=label)
     grid = np.linspace(-4, 4, 200)
     middle.plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), "k", lw=0.8)
     middle.set(title="The noise of one round", xlabel="in units of σC/(qN)", ylim=(0, 0.55))
     middle.legend()
 
-    budgets = (2, 4, 8, 16)
-    for strategy, clip in (("fedavg", 0.3), ("consensus", 0.1)):
-        tables = [{"epsilon": budget, "clip": clip, "public": ["scores"]} for budget in budgets]
-        scores = [accuracy(**FEDERATION, strategy=strategy, privacy=table) for table in tables]
-        print(strategy, {budget: round(s, 1) for budget, s in zip(budgets, scores, strict=True)})
-        right.semilogx(budgets, scores, "o-", base=2, label=f"{strategy}, clip {clip}")
+    budgets = (0.5, 1, 2, 4, 8)
+    scores = [accuracy(**FEDERATION, privacy={"epsilon": e, "public": ["scores"]}) for e in budgets]
+    plain = accuracy(**FEDERATION)
+    print(dict(zip(budgets, np.round(scores, 1).tolist(), strict=True)), f"no privacy: {plain:.1f}")
+    right.semilogx(budgets, scores, "o-", base=2, label="private")
+    right.axhline(plain, color="0.5", label="not private")
     right.set(title="Digits, 100 of 400 clients", xlabel="ε", ylabel="test accuracy, %")
     right.legend()
     return figure

@@ -3,16 +3,18 @@
 import numpy as np
 from common import SEEDS, draw, panels, run
 
+from fedens import DivergedError
+
 EQUAL = {"data": {"source": "quadratic"}, "clients": 10, "rounds": 30}
 STRAGGLERS = {"clients": 40, "system": {"speed_spread": 1.0}, "local": {"lr_decay": 0}}
 TARGET = 0.9
-# Each keeps 20 clients training, and gets about 3,000 updates.
+# Each keeps 20 clients training, and gets 1,000 updates.
 RIVALS = {
-    "fedavg": ({"clients_per_round": 20}, 150),
-    "fedbuff": ({"concurrency": 20, "clients_per_round": 5}, 600),
-    "fedasync": ({"concurrency": 20, "clients_per_round": 20}, 150),
+    "fedavg": ({"clients_per_round": 20}, 50),
+    "fedbuff": ({"concurrency": 20, "clients_per_round": 5}, 200),
+    "fedasync": ({"concurrency": 20, "clients_per_round": 20}, 50),
 }
-RATES = (0.1, 0.3, 1.0)
+RATES = (0.3, 1.0, 3.0)
 
 
 def time_to_target(curves):
@@ -33,7 +35,12 @@ def make():
 
         def curves(lr, seed, strategy=strategy, schedule=schedule, rounds=rounds):
             settings = STRAGGLERS | {"local": STRAGGLERS["local"] | {"lr": lr}, "seed": seed}
-            return run(**settings, strategy=strategy, schedule=schedule, rounds=rounds)["curves"]
+            try:
+                return run(**settings, strategy=strategy, schedule=schedule, rounds=rounds)[
+                    "curves"
+                ]
+            except DivergedError:
+                return {"test_accuracy": []}
 
         lr = min(RATES, key=lambda lr: time_to_target(curves(lr, seed=len(SEEDS))))
         runs = [curves(lr, seed) for seed in SEEDS]

@@ -175,7 +175,7 @@ def _require_faithful(replay: Replay, truth: Tensor, update: Tensor) -> None:
         cause = str(error).rstrip(".")
     raise InputError(
         f"The audit cannot replay this client's training: {cause}. It needs local.optimizer = "
-        "'sgd' and a twice-differentiable model, without dropout, augmentation, turnpike or adjoint."
+        "'sgd' and a twice-differentiable model: no dropout, augmentation, turnpike or adjoint."
     )
 
 

@@ -77,7 +77,7 @@ class Checkpoint:
             ) from None
         info, arrays = stored.info, stored.to(device).arrays
         check_format(info.get("format_version"), folder.checkpoint)
-        best = Candidate(**info["best"], **unnest("best", arrays)) if info["best"] else None
+        best = Candidate(**info["best"] | unnest("best", arrays)) if info["best"] else None
         state = {name: arrays[f"server/{name}"] for name in info["state_order"]}
         clients = Message(unnest("clients", stored.arrays), info["clients"])
         progress = Progress(state, best=best, **info["progress"])

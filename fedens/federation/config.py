@@ -80,7 +80,7 @@ def nested(flat: Mapping[str, Any]) -> Tables:
 
 def flattened(tables: Tables) -> dict[str, Any]:
     """{"local": {"lr": 0.1}} → {"local.lr": 0.1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tables.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}

@@ -55,7 +55,7 @@ def _outputs(site: Site, split: str, positions: Indices, sent: Arrays) -> tuple[
     learner, rows, buffers = site.learner, site.splits[split], sent["buffers"]
     x, y = rows.x, rows.y
     if rows.sizes(positions).sum() < len(y):
-        spoken_for = np.repeat(site.sizes(split) > 0, np.diff(rows.offsets))
+        spoken_for = torch.from_numpy(np.repeat(site.sizes(split) > 0, np.diff(rows.offsets)))
         x, y = x[spoken_for], y[spoken_for]
     # An adaptive solver shares its steps over a batch, which would couple the clients.
     if not learner.is_personal and site.experiment.model.solver in TABLEAUS:

@@ -21,8 +21,8 @@ class Link:
         self.backend = backend
         self.accepted: dict[int, str] = {}
         self.checkpointed: dict[int, str] = {}
-        self._tags = (f"{self._session}-{number}" for number in itertools.count())
         self._session = secrets.token_hex(6)
+        self._tags = (f"{self._session}-{number}" for number in itertools.count())
         self._last_tag = ""
 
     def call(self, verb: str, calls: Mapping[int, Message]) -> dict[int, Message]:

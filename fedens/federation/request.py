@@ -51,7 +51,7 @@ class Request:
             elif value is not None:
                 is_table = isinstance(value, dict)
                 overrides.append(nested({key if is_table else SHORT_KEYS.get(key, key): value}))
-        combined = functools.reduce(merged, overrides, {})
+        combined = functools.reduce(merged, overrides, Tables())
         return cls(override(tables, anchor(combined, Path.cwd())), **objects)
 
     def job(self) -> Job:

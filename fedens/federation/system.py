@@ -1,7 +1,7 @@
 """The `[system]` and `[effort]` tables: the clients' devices, and how much work each one does."""
 
 import logging
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 # One value for all clients, or several that are dealt to them in turn, in the order of their names.
-PerClient = Value | Annotated[tuple[Value, ...], Field(min_length=1)]
+PerClient: TypeAlias = Value | Annotated[tuple[Value, ...], Field(min_length=1)]
 Spread = Annotated[float, Field(ge=0, le=10)]  # σ of a log-normal factor for each client
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from fedens.errors import InputError
@@ -42,6 +43,7 @@ def resolve(privacy: PrivacySettings, clients: int, rate: float, rounds: int) ->
     return {"noise": noise, "delta": delta}
 
 
+@cache
 def _least_noise(budget: float, delta: float, rate: float, rounds: int) -> float:
     import dp_accounting
 
@@ -73,11 +75,16 @@ def _rounds(rate: float, noise: float, rounds: int) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The library warns of each order that it leaves out. That can only make ε larger."""
-    logger = logging.getLogger("absl")
+    """The library warns of each order that it leaves out, which can only make ε larger.
+
+    It would also give the root logger a handler, if that has none, and so double our messages.
+    """
+    logger, placeholder = logging.getLogger("absl"), logging.NullHandler()
     level = logger.level
     logger.setLevel(logging.ERROR)
+    logging.root.addHandler(placeholder)
     try:
         yield
     finally:
+        logging.root.removeHandler(placeholder)
         logger.setLevel(level)

@@ -28,7 +28,7 @@ class Rounds:
         return self.rule.init(params) | {"buffers": buffers} | self.attendance.init()
 
     def output(self, state: Arrays) -> Output:
-        clusters = {name: state[name] for name in ("cluster_models", "cluster") if name in state}
+        clusters = {name: state[name] for name in state.keys() & {"cluster_models", "cluster"}}
         return Output(self.rule.output(state), state["buffers"], clusters)
 
     def summary(self, state: Arrays) -> dict[str, Any]:

@@ -1,9 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from scipy import optimize, stats
 
 import fedens
+from fedens.federation.job import Job
+from fedens.federation.server import Server
+from fedens.federation.worker import Worker
 from fedens.strategies.faults import FaultSettings
 from fedens.strategies.reducers import REDUCERS
 from fedens.strategies.tally import Tally
@@ -101,6 +106,32 @@ def test_a_robust_reducer_shields_any_server_rule_from_nan(run, strategy):
     finished = run(**settings, strategy=strategy, reducer={"name": "trimmed-mean"})
     assert {line["rejected"] for line in finished.metrics} == {4}
     assert finished.test_accuracy > 0.85
+
+
+@pytest.mark.parametrize(
+    ("forged", "reason"),
+    [
+        ({"rows/weight": torch.tensor([1e9]).double()}, "another weight"),
+        ({"rows/client": torch.tensor([1])}, "other clients"),
+        ({"rows/delta": torch.ones(9, 8)}, "other clients"),
+    ],
+)
+def test_a_real_node_cannot_give_itself_more_votes(forged, reason, caplog):
+    job = Job.of({"data": {"source": "quadratic"}, "strategy": {"name": "geometric-median"}})
+    population = job.population()
+    nodes = [Worker(job, population.shard(np.array([client]))) for client in range(4)]
+
+    def exchange(calls):
+        replies = {node: nodes[node].answer(call) for node, call in calls.items()}
+        if calls[0].info["verb"] == "train":
+            replies[0].arrays.update(forged)
+        return replies
+
+    server = Server(job, SimpleNamespace(workers=4, keeps_state=True, exchange=exchange))
+    learner = server.learner
+    merged = server.train(0, np.arange(4), {"model": learner.params}, learner.buffers)
+    assert merged.rows["client"].tolist() == [1, 2, 3]
+    assert reason in caplog.text
 
 
 def test_sign_flips_wreck_the_mean(run):
