@@ -44,7 +44,7 @@ if _IS_SIMULATION and not ray.is_initialized():
 
 
 def _pass_on(worker: int, call: bytes) -> bytes:
-    host = ray.get(ray.get_actor(_DIRECTORY).host_of.remote(worker))
+    host: Any = ray.get(ray.get_actor(_DIRECTORY).host_of.remote(worker))
     reply: bytes = ray.get(host.answer.remote(worker, call))
     return reply
 
@@ -94,7 +94,7 @@ def _nodes_by_partition(grid: Grid) -> list[int]:
 class _RelayedNodes(SimulatedNodes):
     def __init__(self, grid: Grid, node_ids: list[int], pool: Pool) -> None:
         super().__init__(grid, node_ids, pool)
-        self._directory = ray.remote(num_cpus=0)(Directory).options(name=_DIRECTORY).remote()
+        self._directory: Any = ray.remote(num_cpus=0)(Directory).options(name=_DIRECTORY).remote()
         self._publish()
 
     def recover(self) -> None:

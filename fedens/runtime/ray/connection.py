@@ -24,7 +24,7 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 
 from fedens.errors import InputError
@@ -193,7 +193,7 @@ def _reread_settings() -> None:
 
 def _take_children() -> list[subprocess.Popen[bytes]]:
     """Ray would stop its processes with SIGTERM, and wait a second for each."""
-    by_kind = ray._private.worker._global_node.all_processes
+    by_kind = ray._private.worker._global_node.all_processes  # type: ignore[attr-defined]
     children = [info.process for kind in by_kind.values() for info in kind]
     by_kind.clear()
     return children

@@ -160,12 +160,12 @@ class Pool:
 
     def _add_hosts(self, places: list[str]) -> None:
         claim = self._needs if self._reserve else {}
-        cpus, gpus = claim.get("CPU", 0), claim.get("GPU", 0)
-        kind = ray.remote(num_cpus=cpus, num_gpus=gpus, enable_task_events=False)(Host)
+        kind: Any = ray.remote(num_cpus=claim.get("CPU", 0), num_gpus=claim.get("GPU", 0))(Host)
         paths, added = [str(Path(path).absolute()) for path in sys.path], []
         for node in places:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            added.append(Actor(kind.options(scheduling_strategy=there).remote(paths), node))
+            placed = kind.options(scheduling_strategy=there, enable_task_events=False)
+            added.append(Actor(placed.remote(paths), node))
         self._actors += added
         self._keep({actor: actor.handle.ping.remote() for actor in added}, START_SECONDS)
 

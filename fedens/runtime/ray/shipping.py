@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import site
 import sys
 import sysconfig
 import tempfile
@@ -73,8 +74,12 @@ def _answer(worker: Worker, call: bytes) -> bytes:
 def _own_modules(job: Job) -> set[ModuleType]:
     model = job.given_model
     parts = [job.given_strategy, *(model.modules() if isinstance(model, nn.Module) else [model])]
-    kinds = [kind for part in parts for kind in (part, *type(part).__mro__)]
-    installed = [Path(__file__).parents[2], *map(sysconfig.get_path, ("stdlib", "purelib"))]
+    kinds: list[object] = [kind for part in parts for kind in (part, *type(part).__mro__)]
+    installed = [
+        str(Path(__file__).parents[2]),
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+    ]
     return {
         module
         for module in map(inspect.getmodule, kinds)
