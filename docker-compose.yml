@@ -119,7 +119,7 @@ services:
       superlink: {condition: service_healthy, restart: true}
     healthcheck:
       <<: *probe
-      test: [CMD, test, -s, /tmp/nginx.pid]
+      test: [CMD, curl, --silent, --noproxy, "*", --cacert, /server/tls/ca.crt, "https://127.0.0.1:8443"]
     restart: unless-stopped
 
   server:
@@ -168,7 +168,7 @@ services:
     volumes:
       - ray-token:/home/fedens/.ray
     depends_on:
-      first-start: {condition: service_completed_successfully}
+      first-start: {condition: service_completed_successfully} # which builds the image
     healthcheck:
       <<: *probe
       test: [CMD, ray, health-check, --address, "127.0.0.1:6379"]

@@ -16,6 +16,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.runtime.namespaces import Namespace, isolated_network, wait_for
@@ -64,10 +65,14 @@ class Images:
             if "build" in service:
                 self._build(service["image"], service["build"]["dockerfile"])
 
-    def command(
-        self, image, arguments, *, scratch, user="0:0", mounts=(), environment=(), hostname="build"
-    ):
-        """`arguments` as a command line that runs in a container of `image`."""
+    def entering(self, image, arguments, user="0:0", environment=()):
+        """`arguments` as a command line that runs in `image`, once its mounts are made."""
+        variables = _BASE_ENVIRONMENT | self.environments[image] | dict(environment)
+        chroot = ["chroot", *[f"--userspec={user}"] * _HAS_USERS, str(self.root), "env", "-i"]
+        return [*chroot, *(f"{name}={value}" for name, value in variables.items()), *arguments]
+
+    def container(self, image, inside, *, scratch, mounts=(), hostname="build"):
+        """A command line that makes a container of `image`, and runs `inside` in it."""
         scratch.mkdir(exist_ok=True)
         scratch.chmod(0o1777)
         script, system = ["set -e", f"hostname {hostname}"], [(scratch, "/tmp", False)]
@@ -78,11 +83,10 @@ class Images:
             script.append(f"[ -e {place} ] || mkdir -p {place}")
             script.append(f"mount --rbind {shlex.quote(str(source))} {place}")
             script += [f"mount -o remount,bind,ro {place}"] * read_only
-        variables = _BASE_ENVIRONMENT | self.environments[image] | dict(environment)
-        chroot = ["chroot", *[f"--userspec={user}"] * _HAS_USERS, str(self.root), "env", "-i"]
-        inside = [*chroot, *(f"{name}={value}" for name, value in variables.items()), *arguments]
-        script.append(f"exec {shlex.join(inside)}")
-        return ["unshare", "--mount", "--uts", "sh", "-c", "\n".join(script)]
+        # The shell stays as process 1, so the container ends with it, and it with the tests.
+        script += [shlex.join(inside), "exit"]
+        unshare = ["unshare", "--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]
+        return ["setpriv", "--pdeathsig=KILL", *unshare, "sh", "-c", "\n".join(script)]
 
     def _build(self, image, dockerfile):
         self.environments[image] = {}
@@ -112,8 +116,8 @@ class Images:
             return
         if text.startswith("useradd"):  # /etc is this machine's, and stays as it is
             text = "chown -R 1000:1000 /home/fedens" if _HAS_USERS else "true"
-        inside = self.command(image, ["sh", "-c", text], scratch=self.folder / "tmp")
-        command = ["unshare", "--net", *inside]
+        inside = self.entering(image, ["sh", "-c", text])
+        command = ["unshare", "--net", *self.container(image, inside, scratch=self.folder / "tmp")]
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
         assert done.returncode == 0, f"RUN {text}\n{done.stdout}{done.stderr}"
 
@@ -125,10 +129,15 @@ class Container(Namespace):
         self.log, self.addresses = project.folder / f"{name}.log", {}
 
     def start_service(self):
-        self.process = self.start(self._inside(self.service["command"]), log=self.log)
+        self.process = self.start(self._container(self.service["command"]), log=self.log)
 
     def execute(self, *arguments):
-        return self.run(self._inside(arguments), timeout=PATIENCE)
+        """`docker compose exec` while the service runs, and else `docker compose run`."""
+        if self.process.poll() is not None:
+            return self.run(self._container(arguments), timeout=PATIENCE)
+        [first] = wait_for(psutil.Process(self.process.pid).children, "the container to start")
+        join = ["nsenter", f"--target={first.pid}", "--mount", "--uts", "--pid"]
+        return self.run([*join, *self._entering(arguments)], timeout=PATIENCE)
 
     def exit_status(self):
         return self.process.wait(PATIENCE)
@@ -149,7 +158,13 @@ class Container(Namespace):
         [link] = json.loads(self.ip("-json -statistics link show eth0"))
         return link["stats64"]["rx"]["bytes"], link["stats64"]["tx"]["bytes"]
 
-    def _inside(self, arguments):
+    def _entering(self, arguments):
+        image, user = self.service["image"], self.service["user"]
+        return self.project.images.entering(
+            image, arguments, user, self.service.get("environment", {})
+        )
+
+    def _container(self, arguments):
         own = self.project.folder / f"{self.name}.hosts"
         peers = [
             f"{address} {other.name}\n"
@@ -159,13 +174,11 @@ class Container(Namespace):
         ]
         own.write_text("".join(["127.0.0.1 localhost\n", *peers]))
         mounts = [(own, "/etc/hosts", False), *map(self._mount, self.service.get("volumes", ()))]
-        return self.project.images.command(
+        return self.project.images.container(
             self.service["image"],
-            arguments,
-            user=self.service["user"],
+            self._entering(arguments),
             scratch=self.project.folder / f"{self.name}.tmp",
             mounts=mounts,
-            environment=self.service.get("environment", {}),
             hostname=self.name,
         )
 
@@ -226,8 +239,9 @@ def services_of(file, folder):
 @contextlib.contextmanager
 def project_in(folder):
     """The checkout's docker-compose.yml, with its images built and its volumes under `folder`."""
-    if not shutil.which("nginx", path=_BASE_ENVIRONMENT["PATH"]):
-        pytest.skip("nginx is not installed (Debian's nginx-light has it)")
+    for tool in ("nginx", "curl", "setpriv"):
+        if not shutil.which(tool, path=_BASE_ENVIRONMENT["PATH"]):
+            pytest.skip(f"{tool} is not installed (Debian: nginx-light, curl, util-linux)")
     services = services_of(CHECKOUT / "docker-compose.yml", folder)
     (folder / "images").mkdir()
     with isolated_network():

@@ -47,6 +47,11 @@ def experiment_of(project):
     return project.folder / "federation/server/experiment.toml"
 
 
+def rerun(container):
+    container.start_service()
+    container.await_condition("service_completed_successfully")
+
+
 def run_folder(project):
     return RunFolder(project.folder / "federation/run")
 
@@ -88,11 +93,11 @@ def test_a_node_cannot_reach_the_control_routes(project):
     assert "unreachable" in statuses(*node, direct, "8000", control)
 
 
-def test_a_node_with_an_unregistered_key_is_refused(project):
+def test_a_node_is_admitted_only_while_its_key_is_registered(project):
     site = project.folder / "stranger"
     known = project.folder / "federation/clients/client-0"
     shutil.copytree(known, site, ignore=shutil.ignore_patterns("node.key", "state"))
-    keys.write_node_key(site)
+    key = keys.write_node_key(site)
     (site / "node.key").chmod(0o644)
     (site / "state").mkdir()
     (site / "state").chmod(0o777)
@@ -102,6 +107,16 @@ def test_a_node_with_an_unregistered_key_is_refused(project):
     assert stranger.exit_status() == 1
     assert "Failed to activate SuperNode" in stranger.log.read_text()
     assert "SuperNode ID" not in stranger.log.read_text()
+
+    nodes = project.folder / "federation/server" / keys.NODES
+    original = nodes.read_text()
+    edit(nodes, nodes={"stranger": key})
+    rerun(project["register"])
+    stranger.start_service()
+    wait_for(lambda: "SuperNode ID" in stranger.log.read_text(), "its admission", PATIENCE)
+    nodes.write_text(original)
+    rerun(project["register"])
+    assert stranger.exit_status() == 1
 
 
 def test_a_killed_node_rejoins_with_its_state_and_a_killed_server_resumes(project, tmp_path):
@@ -127,8 +142,7 @@ def test_a_killed_node_rejoins_with_its_state_and_a_killed_server_resumes(projec
     saved = Checkpoint.read(folder).progress.rounds
     before = folder.read_metrics()[:saved]
     edit(experiment_of(project), rounds=saved + 2)
-    server.start_service()
-    server.await_condition("service_completed_successfully")
+    rerun(server)
 
     assert saved > ROUNDS
     assert folder.read_metrics()[:saved] == before  # with their times, so they were not run again

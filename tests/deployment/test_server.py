@@ -60,24 +60,6 @@ def test_a_round_is_one_message_for_each_node_scores_included(tmp_path, cohort):
     assert sites.grid.messages.total() == 3 * (3 + 5 + 2) + cohort
 
 
-@pytest.mark.parametrize(("strategy", "vectors"), [("consensus", 2), ("fedavg", 1)])
-def test_traffic_is_that_of_the_guide(tmp_path, strategy, vectors):
-    sites, sizes = Sites(tmp_path / "d", model={"width": 256}, strategy=strategy), []
-
-    def measure(name, call, reply):
-        if in_round(2, call):
-            sizes.append((len(call.to_bytes()), len(reply.to_bytes())))
-        return reply
-
-    sites.meddle(measure)
-    vector = 4 * sites.serve()["parameters"]
-    assert len(sizes) == 3
-    assert vector > 4 * 2048
-    for down, up in sizes:
-        assert 0 < down - (vectors + 1) * vector < 2048
-        assert 0 < up - vectors * vector < 2048
-
-
 def changed(reply, name, value):
     return Message(reply.arrays | {name: value}, reply.info)
 

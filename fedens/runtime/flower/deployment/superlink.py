@@ -8,8 +8,10 @@ from pathlib import Path
 
 import httpx
 import tomli_w
+from flwr.app.user_config import UserConfig
 from flwr.cli.build import build_fab_from_files
-from flwr.common.serde import context_from_proto, run_from_proto
+from flwr.common.constant import Status
+from flwr.common.serde import context_from_proto, run_from_proto, user_config_to_proto
 from flwr.proto import control_pb2 as control
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.runtime_pb2 import PullTaskInputRequest
@@ -19,6 +21,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
 from fedens.errors import InputError, RunError
+from fedens.federation.folder import RunFolder
 from fedens.runtime.flower.deployment import keys, tasks
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ _BUNDLE = {
         "flwr": {
             "app": {
                 "publisher": "fedens",
+                "config": {"folder": "", "out": ""},
                 "components": {
                     "serverapp": f"{__package__}.server_app:app",
                     "clientapp": f"{__package__}.client_app:app",
@@ -64,8 +68,13 @@ def serve(folder: Path, out: Path, address: str) -> None:
     authority = keys.require(folder, keys.AUTHORITY).read_bytes()
     bundle, _ = build_fab_from_files({"pyproject.toml": tomli_w.dumps(_BUNDLE).encode()})
     fab = Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
+    config: UserConfig = {"folder": str(folder), "out": str(out)}
     with _control(folder, address) as client, closing(tasks.connect(address, authority)) as runtime:
-        client.StartRun(control.StartRunRequest(fab=fab))
+        with RunFolder(out).locked():
+            _stop_runs_into(out, client)
+        client.StartRun(
+            control.StartRunRequest(fab=fab, override_config=user_config_to_proto(config))
+        )
         if not (token := tasks.acquire(runtime, TaskType.SERVER_APP)):
             raise RunError(
                 "A SuperExec took the run. Start the SuperLink with --isolation process."
@@ -79,8 +88,15 @@ def serve(folder: Path, out: Path, address: str) -> None:
             TaskIdentity.node_id = given.context.node_id
             grid.set_run(run_from_proto(given.run))
             context = context_from_proto(given.context)
-            context.run_config = {"folder": str(folder), "out": str(out)}
+            context.run_config = config
             app(grid, context)
+
+
+def _stop_runs_into(out: Path, client: ControlHttpClient) -> None:
+    """End what a killed server left running, or nodes may wait a minute for its last message."""
+    for run in map(run_from_proto, client.ListRuns(control.ListRunsRequest()).run_dict.values()):
+        if run.status.status != Status.FINISHED and run.override_config.get("out") == str(out):
+            client.StopRun(control.StopRunRequest(run_id=run.run_id))
 
 
 @contextmanager

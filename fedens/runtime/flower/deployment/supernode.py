@@ -67,12 +67,12 @@ def _take_messages(supernode: subprocess.Popen[bytes], folder: Path, address: st
                 token = tasks.acquire(runtime, TaskType.CLIENT_APP)
             except httpx.TransportError:  # it is still starting, or has just stopped
                 token = ""
+            # It is not waited for: a message that a killed server half sent never arrives whole.
             if token:
-                child = processes.Process(
+                processes.Process(
                     target=_answer, args=(folder, address, token), daemon=True
-                )
-                child.start()
-                child.join()
+                ).start()
+            processes.active_children()  # which reaps those that have ended
             time.sleep(_POLL_SECONDS)
 
 
