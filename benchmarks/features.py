@@ -1,6 +1,7 @@
 """CPU time of a round with each part, as a multiple of FedAvg's for the same local batches.
 
-Each part and FedAvg take turns round by round in one process, so the ratios hold on a busy machine.
+FedAvg gets as many clients a round as the part. The two take turns round by round in one process,
+so the ratios hold on a busy machine.
 Prints a Markdown table, and exits with status 1 if a ratio is over 2 without a reason in its rule.
 """
 
@@ -34,6 +35,14 @@ VARIANTS = {
     "effort": {"effort": {"reward": 1.0}},
     "fedbuff": {"strategy": "fedbuff", "system": STRAGGLERS},
     "fedasync": {"strategy": "fedasync", "system": STRAGGLERS},
+    **{
+        f"{name}-100": {
+            "strategy": name,
+            "system": STRAGGLERS,
+            "schedule": {"clients_per_round": 100},
+        }
+        for name in ("fedbuff", "fedasync")
+    },
     **{name: {"strategy": name} for name in ("dpsgd", "gradient-tracking", "pi-consensus")},
     **{kind: {"faults": {"kind": kind, "scale": 1}} for kind in ("sign-flip", "noise")},
     "trigger": {"trigger": {}},
@@ -78,8 +87,9 @@ class Contender:
         else:
             self.schedule = SCHEDULES[job.experiment.schedule.name](server)
         self.state = self.schedule.init(server.learner.params, server.learner.buffers)
+        self.clients = server.learner.ensemble.clients_per_round
         # A private round does not say how many batches it took.
-        self.expected = server.planned_steps.mean() * server.learner.ensemble.clients_per_round
+        self.expected = server.planned_steps.mean() * self.clients
 
     def seconds_per_batch(self, index):
         began = time.process_time()
@@ -95,19 +105,21 @@ def main():
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]
 
-    print("| part | × FedAvg | its rule needs |\n|---|---|---|")
+    print("| part | clients a round | × FedAvg | its rule needs |\n|---|---|---|---|")
     too_slow = []
-    with single_threaded_torch(), ExitStack() as outer:
-        baseline, done = Contender(outer, workload, {}), 0
-        for name in options.only:
-            with ExitStack() as stack:
-                rival, ratios = Contender(stack, workload, VARIANTS[name]), []
-                for index in range(WARMUP + options.rounds):
-                    ratios.append(rival.seconds_per_batch(index) / baseline.seconds_per_batch(done))
-                    done += 1
-            ratio = statistics.median(ratios[WARMUP:])
-            print(f"| {name} | {ratio:.2f} | {REASONS.get(name, '')} |", flush=True)
-            too_slow += [name] if ratio > LIMIT and name not in REASONS else []
+    for name in options.only:
+        with single_threaded_torch(), ExitStack() as stack:
+            rival = Contender(stack, workload, VARIANTS[name])
+            baseline = Contender(
+                stack, workload, {"schedule": {"clients_per_round": rival.clients}}
+            )
+            ratios = [
+                rival.seconds_per_batch(index) / baseline.seconds_per_batch(index)
+                for index in range(WARMUP + options.rounds)
+            ]
+        ratio = statistics.median(ratios[WARMUP:])
+        print(f"| {name} | {rival.clients} | {ratio:.2f} | {REASONS.get(name, '')} |", flush=True)
+        too_slow += [name] if ratio > LIMIT and name not in REASONS else []
     if too_slow:
         raise SystemExit(f"Over {LIMIT} times FedAvg: {', '.join(too_slow)}.")
 

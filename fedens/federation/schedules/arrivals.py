@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,10 @@ class Arrivals:
 
     def advance(self, state: Arrays, round_index: int) -> Passage:
         table, now = state["trips"].numpy(force=True), float(state["sim_seconds"])
-        heap = list(map(Trip, table[:, 0].tolist(), *table[:, 1:].T.astype(np.int64).tolist()))
+        # Trips under way stay plain tuples: a round touches few of them.
+        heap = list(
+            zip(table[:, 0].tolist(), *table[:, 1:].T.astype(np.int64).tolist(), strict=True)
+        )
         idle = _Idle(self.eligible, table[:, 1].astype(np.int64))
         draws = _uniform_draws(keyed_generator(self.seed, "async", round_index))
         training, downloads = int((table[:, 3] != OFFLINE).sum()), 0
@@ -68,13 +72,13 @@ class Arrivals:
 
         arrivals: list[Trip] = []
         while len(arrivals) < self.per_round:
-            if not heap or heap[0].due > now:
+            if not heap or heap[0][0] > now:
                 while training < self.concurrency and idle.count:
                     trip = self._trip(idle.take(next(draws)), now, version, draws)
                     heapq.heappush(heap, trip)
                     training += trip.fate != OFFLINE
                     downloads += trip.fate != OFFLINE
-            trip = heapq.heappop(heap)
+            trip = Trip(*heapq.heappop(heap))
             now, training = trip.due, training - (trip.fate != OFFLINE)
             if trip.fate != DELIVERS:
                 idle.add(trip.client)
@@ -85,8 +89,9 @@ class Arrivals:
                 for buffered in arrivals[-self.per_step :]:
                     idle.add(buffered.client)
 
-        trips = torch.from_numpy(np.array(heap, dtype=np.float64).reshape(-1, len(Trip._fields)))
-        awaited = {trip.version for trip in heap if trip.fate == DELIVERS}
+        table = np.fromiter(chain.from_iterable(heap), np.float64).reshape(-1, len(Trip._fields))
+        awaited = set(table[table[:, 3] == DELIVERS, 2].astype(np.int64).tolist())
+        trips = torch.from_numpy(table)
         moved = {"sim_seconds": trips.new_tensor(now), "trips": trips}
         return Passage(arrivals, downloads, awaited, moved)
 

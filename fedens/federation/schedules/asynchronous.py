@@ -42,12 +42,12 @@ class Buffered:
 
     def step(self, state: Arrays, round_index: int) -> tuple[Arrays, dict[str, Any]]:
         passage, queue = self.arrivals.advance(state, round_index), self.arrivals
-        versions = {int(n[len(_VERSION) :]): a for n, a in state.items() if n.startswith(_VERSION)}
-        state = {name: array for name, array in state.items() if not name.startswith(_VERSION)}
         # The version that is current when each update is applied.
         current = (round_index * queue.per_round + np.arange(queue.per_round)) // queue.per_step
         broadcast = self.rule.broadcast(state)
-        versions[int(current[0])] = broadcast["model"]
+        first = int(current[0])
+        older = {trip.version for trip in passage.arrivals if trip.version < first}
+        versions = {v: state[f"{_VERSION}{v}"] for v in sorted(older)} | {first: broadcast["model"]}
 
         staleness = current - [trip.version for trip in passage.arrivals]
         discounts = (1.0 + staleness) ** -self.exponent
@@ -60,7 +60,12 @@ class Buffered:
             "staleness": float(staleness.mean()),
             **signals(state),
         }
-        return state | {f"{_VERSION}{v}": versions[v] for v in sorted(passage.awaited)}, metrics
+        for version, model in versions.items():
+            if version in passage.awaited:
+                state[f"{_VERSION}{version}"] = model
+            else:
+                state.pop(f"{_VERSION}{version}", None)
+        return state, metrics
 
     def apply(
         self,
@@ -101,7 +106,7 @@ class Mixing(Buffered):
         discounts: np.ndarray,
     ) -> tuple[Arrays, Tally]:
         model, version, waves = state["model"], round_index * len(trips), list[Tally]()
-        waiting, deltas = trips, dict[Trip, Tensor | None]()
+        waiting, deltas = sorted(trips, key=lambda trip: trip.client), dict[Trip, Tensor | None]()
         for trip, discount in zip(trips, discounts.tolist(), strict=True):
             if trip not in deltas:
                 ready = [other for other in waiting if other.version <= version]
@@ -112,7 +117,7 @@ class Mixing(Buffered):
                 waves.append(Tally(wave.sums))
             # In a deployment, a node may fail to reply after all.
             if (delta := deltas[trip]) is not None:
-                model = model.lerp(versions[trip.version] + delta, self.mixing * discount)
+                model = (versions[trip.version] + delta).lerp_(model, 1 - self.mixing * discount)
             version += 1
             versions[version] = model
         return state | {"model": model}, Tally.merge(waves)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from fedens.control.effort_game import EffortGame
+from fedens.federation.checkpoint import Checkpoint
+from fedens.federation.folder import RunFolder
 
 STEADY = {"lr": 0.5, "lr_decay": 0, "clip": 0}
 FREE_LINKS = {"bandwidth": 1e12}
@@ -107,6 +109,14 @@ def test_async_keeps_its_concurrency_when_clients_fail(run):
     # Each second 20 clients finish, and half of them deliver.
     assert finished.summary["sim_seconds"] == pytest.approx(40, rel=0.15)
     assert column(finished, "bytes_down").sum() / 32 == pytest.approx(800, rel=0.15)
+
+
+@pytest.mark.parametrize("strategy", ["fedbuff", "fedasync"])
+def test_async_keeps_only_the_models_that_clients_are_training_from(run, strategy):
+    system, schedule = {"speed_spread": 1.0, "dropout": 0.3}, {"concurrency": 4}
+    finished = run(data="quadratic", strategy=strategy, system=system, schedule=schedule, rounds=30)
+    state = Checkpoint.read(RunFolder(finished.folder)).progress.state
+    assert 0 < sum(name.startswith("version/") for name in state) <= 4
 
 
 def test_with_stragglers_fedbuff_reaches_the_target_sooner(run):
