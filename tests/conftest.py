@@ -7,6 +7,12 @@ import pytest
 import fedens
 
 
+@pytest.fixture(autouse=True)
+def _state_home(tmp_path_factory, monkeypatch):
+    """Private runs must not leave their keys in the home of whoever runs the tests."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+
+
 @pytest.fixture
 def run(tmp_path):
     """`fedens.run` in a fresh folder, without the report."""

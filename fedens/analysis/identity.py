@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import fedens
 from fedens.federation.job import Job
 from fedens.federation.results import versions
 
@@ -32,5 +31,5 @@ def work_name(label: str, job: Job, fingerprint: str, *more: Any) -> str:
 
 @cache
 def _own_code() -> str:
-    sources = sorted(Path(fedens.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -34,8 +34,8 @@ class Cost:
     """From the start to the end of a round. Seconds count training and evaluation only."""
 
     rounds: int
-    bytes: int
-    seconds: float
+    bytes: int | None = None  # a private run publishes neither
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -96,12 +96,7 @@ def read_outcome(
     if failure:
         return Outcome(place, failure)
     summary, lines = place.folder.read_summary(), place.folder.read_metrics()
-    sent = accumulate(line["bytes_up"] + line["bytes_down"] for line in lines)
-    spent = accumulate(line["seconds"] for line in lines)
-    costs = [
-        Cost(line["round"], summary["setup_bytes"] + size, seconds)
-        for line, size, seconds in zip(lines, sent, spent, strict=True)
-    ]
+    costs = _costs(lines, summary["setup_bytes"])
     sign = 1 if metric == "test_accuracy" else -1
     reached = (
         cost
@@ -111,3 +106,14 @@ def read_outcome(
         and sign * line[metric] >= sign * target
     )
     return Outcome(place, None, summary, costs[-1], next(reached, None))
+
+
+def _costs(lines: list[dict[str, Any]], setup_bytes: int) -> list[Cost]:
+    if lines[0]["seconds"] is None:
+        return [Cost(line["round"]) for line in lines]
+    sent = accumulate(line["bytes_up"] + line["bytes_down"] for line in lines)
+    spent = accumulate(line["seconds"] for line in lines)
+    return [
+        Cost(line["round"], setup_bytes + size, seconds)
+        for line, size, seconds in zip(lines, sent, spent, strict=True)
+    ]

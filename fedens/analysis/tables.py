@@ -71,8 +71,14 @@ def _to_target(comparison: Comparison) -> Table:
             label,
             f"{sum(r is not None for r in entry.rounds_to_target)}/{len(comparison.seeds)}",
             _median_or_never(entry.rounds_to_target, "{:g}".format),
-            _median_or_never(entry.bytes_to_target, _megabytes),
-            _median_or_never(entry.seconds_to_target, "{:.2f}".format),
+            *(
+                [
+                    _median_or_never(entry.bytes_to_target, _megabytes),
+                    _median_or_never(entry.seconds_to_target, "{:.2f}".format),
+                ]
+                if "privacy" not in entry.settings
+                else [NOTHING, NOTHING]
+            ),
         ]
         for label, entry in comparison.strategies.items()
     ]

@@ -42,10 +42,10 @@ def tune(
     `targets` are validation accuracies to reach early.
     """
     job = variant.job(seed)
-    if job.experiment.hides_scores:
+    if job.experiment.privacy:
         raise InputError(
-            "Tuning would read private validation rows. Declare them no secret by adding 'scores' "
-            "to privacy.public, or leave --tune out."
+            "Tuning would train on private rows many times, and ε counts none of them. Leave "
+            "--tune out, and tune on public data instead."
         )
     population = job.population(variant.request.data)
     shard = TuningShard.of(population)

@@ -238,3 +238,19 @@ def test_the_command(tmp_path, capsys):
     assert shown.err.count("reused") == 4
     assert "Results, untuned" in shown.out
     assert "Shared settings that differ" in shown.out
+
+
+def test_private_runs_compare_without_their_secret_costs(tmp_path):
+    private = {"privacy": {"noise": 0.01, "clip": 2, "public": ["scores"]}}
+    compared = fedens.compare(
+        {"rounds": 3, "compare": {"private": private}},
+        strategies=["consensus", "private"],
+        seeds=1,
+        target=0.1,
+        workers=1,
+        out=tmp_path / "compared",
+    )
+    entry = compared.record.strategies["private"]
+    assert entry.rounds_to_target[0] >= 1
+    assert entry.bytes_to_target == entry.total_seconds == [None]
+    assert "never" not in tables_of(compared.record)[1].rows[1]
