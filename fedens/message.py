@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -34,7 +35,11 @@ class Message:
     def to_bytes(self) -> bytes:
         """The message as safetensors: decoding it cannot run code."""
         text = np.frombuffer(bytearray(json.dumps(self.info).encode()), dtype=np.uint8)
-        return safetensors.torch.save(unshared(self.arrays | {_INFO: torch.from_numpy(text)}))
+        if any(array.dtype == torch.bfloat16 for array in self.arrays.values()):
+            return safetensors.torch.save(unshared(self.arrays | {_INFO: torch.from_numpy(text)}))
+        # NumPy's writer takes a seventh of the time, but has no bfloat16.
+        arrays = {name: array.contiguous().numpy(force=True) for name, array in self.arrays.items()}
+        return safetensors.numpy.save(arrays | {_INFO: text})
 
     @classmethod
     def from_bytes(cls, encoded: bytes) -> Self:

@@ -1,13 +1,7 @@
-"""Calls and replies as bytes. A worker's exception crosses as JSON, and never as a pickle."""
-
-import json
-
-import numpy as np
-import safetensors.numpy
-import torch
+"""A worker's exception crosses as JSON, and never as a pickle."""
 
 from fedens.errors import DivergedError, InputError, RunError
-from fedens.message import _INFO, Message
+from fedens.message import Message
 
 _KEY = ".error"
 # Subclasses come first. A worker that can reply is not lost, so that kind never travels.
@@ -26,15 +20,6 @@ def failure_reply(error: Exception) -> Message:
         if isinstance(error, kind):
             return Message(info={_KEY: {"kind": name, "text": str(error)}})
     return failure_reply(RunError(f"A worker failed with {type(error).__name__}: {error}"))
-
-
-def encode(message: Message) -> bytes:
-    """What `message.to_bytes()` holds, by NumPy's writer, which takes a seventh of the time."""
-    if any(array.dtype == torch.bfloat16 for array in message.arrays.values()):
-        return message.to_bytes()  # NumPy has no such type
-    arrays = {name: array.contiguous().numpy(force=True) for name, array in message.arrays.items()}
-    text = np.frombuffer(json.dumps(message.info).encode(), dtype=np.uint8)
-    return safetensors.numpy.save(arrays | {_INFO: text})
 
 
 def decode(encoded: bytes) -> Message:

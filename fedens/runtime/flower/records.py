@@ -7,7 +7,7 @@ its own, so one array costs one request, however many tensors it holds.
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedens.message import Message
-from fedens.runtime.failures import MalformedError, decode, encode, failure_reply
+from fedens.runtime.failures import MalformedError, decode, failure_reply
 
 RECORD = "fedens"
 _ARRAY = "message"
@@ -17,7 +17,7 @@ def to_records(message: Message | Exception) -> RecordDict:
     """An exception travels as JSON with its kind, and `from_records` raises it again."""
     if isinstance(message, Exception):
         message = failure_reply(message)
-    return pack(encode(message))
+    return pack(message.to_bytes())
 
 
 def from_records(records: RecordDict) -> Message:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedens.federation.driver import Session, drive
 from fedens.message import Message
-from fedens.runtime.failures import decode, encode
+from fedens.runtime.failures import decode
 from fedens.runtime.ray.pool import Pool, started_pool
 
 
@@ -17,7 +17,7 @@ class RayBackend:
 
     def exchange(self, calls: Mapping[int, Message]) -> dict[int, Message]:
         pending = {
-            worker: self.pool.homes[worker].handle.answer.remote(worker, encode(call))
+            worker: self.pool.homes[worker].handle.answer.remote(worker, call.to_bytes())
             for worker, call in calls.items()
         }
         return {worker: decode(reply) for worker, reply in self.pool.gather(pending).items()}

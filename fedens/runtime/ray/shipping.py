@@ -20,7 +20,7 @@ from fedens.errors import InputError, RunError
 from fedens.federation.job import Job
 from fedens.federation.worker import Worker
 from fedens.message import Message
-from fedens.runtime.failures import encode, failure_reply
+from fedens.runtime.failures import failure_reply
 from fedens.runtime.ray.host import Host
 
 _REMEDY = "Define it in a file and name it as file.py:Name, or install its code on every node."
@@ -64,7 +64,7 @@ def install(host: Host, packed_job: bytes, shards: dict[int, bytes]) -> bytes:
 
 def _answer(worker: Worker, call: bytes) -> bytes:
     try:
-        return encode(worker.answer(Message.from_bytes(call)))
+        return worker.answer(Message.from_bytes(call)).to_bytes()
     except (InputError, RunError) as error:
         return failure_reply(error).to_bytes()
     except Exception:
