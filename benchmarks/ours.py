@@ -10,7 +10,10 @@ from benchmarks.workloads import LR, Workload
 
 
 def fedens_round(
-    workload: Workload, settings: dict[str, Any] | None = None, client: np.ndarray | None = None
+    workload: Workload,
+    settings: dict[str, Any] | None = None,
+    client: np.ndarray | None = None,
+    shape: tuple[int, ...] = (-1,),
 ) -> float:
     """Seconds per round. `settings` are by dotted key, and `client` names each row's owner."""
     import fedens
@@ -18,7 +21,7 @@ def fedens_round(
     x, y = workload.data()
     if client is None:
         client = np.arange(workload.clients).repeat(workload.rows)
-    data = {"x": x.reshape(len(client), -1), "y": y.ravel(), "client": client}
+    data = {"x": x.reshape(len(client), *shape), "y": y.ravel(), "client": client}
     experiment = {
         "rounds": 10**6,
         "data": {"test_fraction": 0, "validation_fraction": 0, "scaling": "none"},

@@ -94,16 +94,20 @@ def jax_round(workload: Workload) -> float:
     return min(time_with(lambda f, clients: jax.vmap(f)(clients)), time_with(jax.lax.map))
 
 
-def train_with_torchdiffeq(workload: Workload, start: Weights, x: Any, y: Any) -> Weights:
+def train_with_torchdiffeq(
+    workload: Workload, start: Weights, x: Any, y: Any, tolerances: dict[str, float] | None = None
+) -> Weights:
+    """By RK4, or with `tolerances` by dopri5."""
     import torch
     from torchdiffeq import odeint
 
-    grid = torch.linspace(0, 1, workload.steps + 1)
+    grid = torch.linspace(0, 1, 2 if tolerances else workload.steps + 1)
+    solver = tolerances or {"method": "rk4"}
     weights = {name: value.clone().requires_grad_() for name, value in start.items()}
     optimiser = torch.optim.SGD(weights.values(), lr=LR)
     for batch in torch.randperm(workload.rows).split(workload.batch):
         outputs = logits(
-            weights, x[batch], torch.relu, lambda f, z: odeint(f, z, grid, method="rk4")[-1]
+            weights, x[batch], torch.relu, lambda f, z: odeint(f, z, grid, **solver)[-1]
         )
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(outputs, y[batch]).backward()
@@ -111,7 +115,7 @@ def train_with_torchdiffeq(workload: Workload, start: Weights, x: Any, y: Any) -
     return {name: value.detach() for name, value in weights.items()}
 
 
-def torchdiffeq_round(workload: Workload) -> float:
+def torchdiffeq_round(workload: Workload, tolerances: dict[str, float] | None = None) -> float:
     """One client after another."""
     import torch
 
@@ -119,7 +123,7 @@ def torchdiffeq_round(workload: Workload) -> float:
     weights = {name: torch.from_numpy(value) for name, value in initial_weights(workload).items()}
 
     def one_round() -> None:
-        trained = [train_with_torchdiffeq(workload, weights, x, y) for x, y in clients]
+        trained = [train_with_torchdiffeq(workload, weights, x, y, tolerances) for x, y in clients]
         weights.update({n: torch.stack([own[n] for own in trained]).mean(dim=0) for n in weights})
 
     return seconds_per_round(one_round)
