@@ -156,7 +156,7 @@ services:
       - ./federation/clients/client-2:/site:ro
       - ./federation/clients/client-2/state:/site/state
 
-  # A cluster for simulations: docker compose up --scale ray-worker=4 ray-worker
+  # A cluster for simulations: docker compose up --wait --scale ray-worker=4 ray-worker
   ray-head:
     <<: *ray
     command:
@@ -182,7 +182,11 @@ services:
       ray-head: {condition: service_healthy}
     healthcheck:
       <<: *probe
-      test: [CMD, ray, health-check, --address, "ray-head:6379"]
+      test:
+        - CMD
+        - sh
+        - -c
+        - test -S /tmp/ray/session_latest/sockets/raylet && ray health-check --address ray-head:6379
     deploy:
       replicas: 2
 

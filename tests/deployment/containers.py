@@ -24,7 +24,7 @@ from tests.runtime.namespaces import Namespace, isolated_network, wait_for
 CHECKOUT = Path(__file__).parents[2]
 PATIENCE = 400  # seconds, for a machine that is busy with other work
 
-# A user namespace has no user but root.
+# A user namespace has one user, who then owns everything and is shown as 1000.
 _HAS_USERS = sys.platform == "linux" and Path("/proc/self/uid_map").read_text().split()[2] != "1"
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", sys.base_prefix, sys.prefix)
 _BASE_ENVIRONMENT = {
@@ -38,13 +38,13 @@ _BASE_ENVIRONMENT = {
 }
 
 
-def compose_config(file, project, **environment):
+def compose_config(file, project):
     """The services as docker-compose itself reads them, with every profile."""
     if not shutil.which("docker-compose"):
         pytest.skip("docker-compose is not on PATH (conda-forge has it)")
     command = ["docker-compose", "--file", file, "--project-directory", project, "--profile", "*"]
     command += ["config", "--format", "json"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -68,8 +68,10 @@ class Images:
     def entering(self, image, arguments, user="0:0", environment=()):
         """`arguments` as a command line that runs in `image`, once its mounts are made."""
         variables = _BASE_ENVIRONMENT | self.environments[image] | dict(environment)
-        chroot = ["chroot", *[f"--userspec={user}"] * _HAS_USERS, str(self.root), "env", "-i"]
-        return [*chroot, *(f"{name}={value}" for name, value in variables.items()), *arguments]
+        chroot = ["chroot", f"--userspec={user}", str(self.root)]
+        if not _HAS_USERS:
+            chroot = ["unshare", "--map-user=1000", "--map-group=1000", f"--root={self.root}"]
+        return [*chroot, "env", "-i", *(f"{n}={v}" for n, v in variables.items()), *arguments]
 
     def container(self, image, inside, *, scratch, mounts=(), hostname="build"):
         """A command line that makes a container of `image`, and runs `inside` in it."""
@@ -231,18 +233,13 @@ class Project:
             namespace.close()
 
 
-def services_of(file, folder):
-    user = {} if _HAS_USERS else {"FEDENS_USER": "0:0"}
-    return compose_config(file, folder, **user)["services"]
-
-
 @contextlib.contextmanager
 def project_in(folder):
     """The checkout's docker-compose.yml, with its images built and its volumes under `folder`."""
     for tool in ("nginx", "curl", "setpriv"):
         if not shutil.which(tool, path=_BASE_ENVIRONMENT["PATH"]):
             pytest.skip(f"{tool} is not installed (Debian: nginx-light, curl, util-linux)")
-    services = services_of(CHECKOUT / "docker-compose.yml", folder)
+    services = compose_config(CHECKOUT / "docker-compose.yml", folder)["services"]
     (folder / "images").mkdir()
     with isolated_network():
         images = Images(folder / "images", services)

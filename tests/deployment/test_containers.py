@@ -164,6 +164,7 @@ def test_a_run_that_cannot_go_on_gives_a_failing_status(project):
 
 def test_the_ray_profile_runs_a_simulation_on_its_worker(built, run):
     built.up("ray-worker")
+    built["ray-worker"].await_condition("service_healthy")
     settings = ["--rounds=2", "--clients=4", "--set=output.report=false", "--json"]
     settings += ["--backend=ray", "--workers=1", "--set=runtime.address=ray-head:6379"]
     done = built["ray-head"].execute("fedens", "run", *settings, "--out=/tmp/run")

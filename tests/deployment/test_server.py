@@ -128,7 +128,7 @@ def test_a_round_without_a_quorum_is_replayed(sites, run):
 
 def test_a_run_that_never_has_a_quorum_fails_and_can_be_restarted(sites, run):
     sites.meddle(lambda name, call, reply: None if in_round(3, call) and name != "0" else reply)
-    with pytest.raises(RunError, match=r"quorum.*'1', '2'.*a restart of the server"):
+    with pytest.raises(RunError, match=r"quorum.*'1', '2'.*fedens serve"):
         sites.serve()
     sites.meddle(lambda name, call, reply: reply)
     sites.serve()

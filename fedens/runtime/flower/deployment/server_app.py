@@ -72,7 +72,7 @@ def run_sites(
                 return drive(session, backend)
         except (RunError, KeyboardInterrupt) as stop:
             # `fedens resume` would simulate the run, and here the rows are at the sites.
-            advice = f"fedens resume {folder.path}", "a restart of the server"
+            advice = f"fedens resume {folder.path}", "`docker compose up`, or `fedens serve`"
             raise type(stop)(str(stop).replace(*advice)) from stop
 
 
