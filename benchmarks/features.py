@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workloads import LR, WORKLOADS
-from fedens.federation.folder import RunFolder
+from fedens.federation.coordinator.server import Server
 from fedens.federation.privacy.ledger import Ledger
-from fedens.federation.request import Request
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.schedules.private import PrivateRounds
-from fedens.federation.server import Server
+from fedens.federation.setup.request import Request
+from fedens.federation.storage.folder import RunFolder
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.runtime.local import LocalBackend
 
 LIMIT = 2

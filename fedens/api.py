@@ -17,13 +17,13 @@ from fedens.analysis.audit import Audit, audit_client
 from fedens.analysis.comparison import Comparison
 from fedens.analysis.stability import Stability, analyse
 from fedens.analysis.variants import Choices
-from fedens.federation.config import validate
-from fedens.federation.experiment import Experiment, RuntimeSettings
-from fedens.federation.folder import RunFolder, new_folder
-from fedens.federation.job import Job, ModelSource
-from fedens.federation.request import Config, Request
-from fedens.federation.saved_model import TrainedModel, load_model
 from fedens.federation.schedules.catalogue import SCHEDULES
+from fedens.federation.setup.config import validate
+from fedens.federation.setup.experiment import Experiment, RuntimeSettings
+from fedens.federation.setup.job import Job, ModelSource
+from fedens.federation.setup.request import Config, Request
+from fedens.federation.storage.folder import RunFolder, new_folder
+from fedens.federation.storage.saved_model import TrainedModel, load_model
 from fedens.federation.watchers import Callback, CallbackWatcher, ProgressBar, Watcher
 from fedens.models.catalogue import MODELS, SOLVERS
 from fedens.runtime import launch

@@ -18,12 +18,12 @@ from torch.func import functional_call
 
 from fedens.data.rows import Rows
 from fedens.errors import InputError, unknown
-from fedens.federation.job import Job
+from fedens.federation.coordinator.server import Server
 from fedens.federation.learner import Learner
 from fedens.federation.privacy.settings import PrivacySettings
-from fedens.federation.server import Server
+from fedens.federation.setup.job import Job
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.randomness import keyed_bits, keyed_generator
 from fedens.runtime.local import LocalBackend
 from fedens.strategies.channel import Clip

@@ -16,11 +16,11 @@ from fedens.analysis.runs import Place, complete, is_finished, read_outcome
 from fedens.analysis.variants import Choices, Variant, variants_of
 from fedens.data import Population
 from fedens.errors import InputError
-from fedens.federation.config import Tables
-from fedens.federation.experiment import available_cores
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
-from fedens.federation.request import Request
+from fedens.federation.setup.config import Tables
+from fedens.federation.setup.experiment import available_cores
+from fedens.federation.setup.job import Job
+from fedens.federation.setup.request import Request
+from fedens.federation.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

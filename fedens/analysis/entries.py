@@ -7,7 +7,7 @@ from typing import Any
 from fedens.analysis.comparison import Entry, Estimate, Metric, Tuning
 from fedens.analysis.runs import Outcome
 from fedens.analysis.statistics import differences, estimate, paired
-from fedens.federation.config import Tables, flattened
+from fedens.federation.setup.config import Tables, flattened
 from fedens.strategies.parts import Strategy
 
 RUNS = "runs"

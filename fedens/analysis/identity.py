@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fedens.federation.job import Job
-from fedens.federation.results import versions
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.results import versions
 
 
 def work_name(label: str, job: Job, fingerprint: str, *more: Any) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 from fedens.analysis.comparison import Metric
 from fedens.data import Population
 from fedens.errors import DivergedError, InputError
-from fedens.federation.config import read_tables
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
+from fedens.federation.setup.config import read_tables
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime import launch
 
 _warmed_up: set[str] = set()

@@ -14,7 +14,7 @@ from optuna.distributions import (
 
 from fedens.data import Task
 from fedens.data.agreement import MAX_WHITENED_FEATURES
-from fedens.federation.job import Job
+from fedens.federation.setup.job import Job
 from fedens.settings import Search, at_round
 
 RATE_FACTORS = (1 / 20, 10)  # of the untuned local.lr, whose scale depends on the optimiser

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from fedens.data import Population, Preprocessing, RawShard, Rows, Shard
-from fedens.federation.job import Job
+from fedens.federation.coordinator.server import Server, diverged
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.scores import scores
-from fedens.federation.server import Server, diverged
+from fedens.federation.setup.job import Job
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message, unnest
 from fedens.runtime.local import LocalBackend
 

@@ -17,8 +17,8 @@ from fedens.analysis.space import Axis, search_space
 from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
 from fedens.analysis.variants import Variant
 from fedens.errors import DivergedError, InputError
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
 from fedens.randomness import keyed_bits
 
 WORTH_OF_HALVING = 0.02  # the accuracy that reaching the targets in half the rounds is worth

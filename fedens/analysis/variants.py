@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from fedens.errors import InputError, unknown
-from fedens.federation.config import (
+from fedens.federation.setup.config import (
     DEFAULT_STRATEGY,
     Tables,
     flattened,
@@ -15,9 +15,9 @@ from fedens.federation.config import (
     override,
     validate,
 )
-from fedens.federation.experiment import Experiment
-from fedens.federation.job import Job
-from fedens.federation.request import Request
+from fedens.federation.setup.experiment import Experiment
+from fedens.federation.setup.job import Job
+from fedens.federation.setup.request import Request
 from fedens.strategies.catalogue import STRATEGIES, name_of
 from fedens.strategies.parts import Strategy
 from fedens.usercode import is_reference

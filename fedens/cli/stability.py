@@ -20,7 +20,7 @@ def register(commands: options.Commands) -> None:
 def stability(arguments: Namespace) -> None:
     """Predict whether a strategy converges on these clients, how fast, and its gain margin."""
     from fedens.analysis.stability.result import plot_format
-    from fedens.federation.folder import new_folder
+    from fedens.federation.storage.folder import new_folder
 
     plot = Path(arguments.plot or new_folder("stability").with_suffix(".png"))
     plot_format(plot)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedens.data.coded import Coded
-from fedens.data.columns import Column, Table, content_of, is_missing, key_of
 from fedens.data.limits import MAX_CATEGORIES
 from fedens.data.rows import Indices
 from fedens.data.scaling import Moments
+from fedens.data.tabular.columns import Column, Table, content_of, is_missing, key_of
 
 Mask = NDArray[np.bool_]
 

@@ -8,9 +8,9 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fedens.data.coded import Coded
-from fedens.data.columns import Table, content_of
 from fedens.data.records import Records
 from fedens.data.settings import PartitionSettings
+from fedens.data.tabular.columns import Table, content_of
 from fedens.randomness import keyed_generator
 
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fedens.data.coded import Coded
 from fedens.data.distortions import distort
-from fedens.data.files import reading
 from fedens.data.partitions import DEFAULT_CLIENTS, assign, resolve
+from fedens.data.readers.files import reading
+from fedens.data.readers.sources import read_source
 from fedens.data.records import Records, Source
 from fedens.data.rows import Indices
 from fedens.data.settings import DataSettings, PartitionSettings
 from fedens.data.shard import RawShard
-from fedens.data.sources import read_source
 from fedens.data.summary import summarise
 from fedens.errors import InputError
 from fedens.message import Message

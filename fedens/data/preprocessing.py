@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedens.data.coded import Coded
-from fedens.data.columns import Table, check_fit
 from fedens.data.limits import require_memory
 from fedens.data.records import Records
 from fedens.data.rows import Indices, Task
 from fedens.data.scaling import Scaler, Scaling
 from fedens.data.schema import Schema
 from fedens.data.settings import DataSettings, Label
+from fedens.data.tabular.columns import Table, check_fit
 from fedens.data.wording import listed
 from fedens.errors import InputError
 from fedens.message import Message
@@ -72,7 +72,7 @@ class Preprocessing:
 
         Unscaled inputs keep the precision that they came with, which for a table is float64.
         """
-        from fedens.data.unlabelled import read_inputs
+        from fedens.data.readers.unlabelled import read_inputs
 
         x = read_inputs(source, self.task.shape, self.schema, self.reading)
         if len(self.task.shape) == 3 and not isinstance(x, Table):

@@ -31,15 +31,17 @@ Label = bool | int | float | str
 
 
 class DataSettings(Section):
-    source: str = Field("digits", min_length=1)  # a built-in name, a file or a folder
+    source: str = Field(default="digits", min_length=1)  # a built-in name, a file or a folder
     folder: str | None = None  # where the files of a built-in benchmark are, or should go
-    test_fraction: float = Field(0.2, ge=0, lt=1)  # where the source has no test set
-    validation_fraction: float = Field(0.1, ge=0, lt=1)  # of the rows that are left
+    test_fraction: float = Field(default=0.2, ge=0, lt=1)  # where the source has no test set
+    validation_fraction: float = Field(default=0.1, ge=0, lt=1)  # of the rows that are left
     scaling: ScalingName = "standard"
-    min_count: int | None = Field(None, ge=0)  # None is 0, except in a deployment
+    min_count: int | None = Field(default=None, ge=0)  # None is 0, except in a deployment
     augment: bool = False
     label_map: dict[str, Label] = Field(default_factory=dict)
-    classes: list[Label] | None = Field(None, min_length=2)  # by default the clients name them
+    classes: list[Label] | None = Field(
+        default=None, min_length=2
+    )  # by default the clients name them
 
     label: ColumnKey | None = None
     client: ColumnKey | None = None
@@ -53,15 +55,15 @@ class DataSettings(Section):
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
 
-    image_size: int | None = Field(None, ge=1, le=1024)
+    image_size: int | None = Field(default=None, ge=1, le=1024)
 
-    rows: int | None = Field(None, ge=2)  # of a toy set or a dynamical system
-    noise: float | None = Field(None, ge=0)
-    duration: float = Field(5.0, gt=0, le=100)
-    times: int = Field(20, ge=1, le=10_000)
-    curvatures: list[float | list[float]] | None = Field(None, min_length=1)
-    optima: list[float | list[float]] | None = Field(None, min_length=1)
-    sizes: list[Annotated[int, Field(ge=1)]] | None = Field(None, min_length=1)
+    rows: int | None = Field(default=None, ge=2)  # of a toy set or a dynamical system
+    noise: float | None = Field(default=None, ge=0)
+    duration: float = Field(default=5.0, gt=0, le=100)
+    times: int = Field(default=20, ge=1, le=10_000)
+    curvatures: list[float | list[float]] | None = Field(default=None, min_length=1)
+    optima: list[float | list[float]] | None = Field(default=None, min_length=1)
+    sizes: list[Annotated[int, Field(ge=1)]] | None = Field(default=None, min_length=1)
 
     @field_validator("source", "folder", mode="before")
     @classmethod
@@ -101,13 +103,15 @@ class DataSettings(Section):
 
 class PartitionSettings(Section):
     name: str | None = None  # by default natural where the data has clients, else dirichlet
-    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)  # by default 20, fewer for few rows
-    alpha: float = Field(0.3, gt=0)
+    clients: int | None = Field(
+        default=None, ge=1, le=MAX_CLIENTS
+    )  # by default 20, fewer for few rows
+    alpha: float = Field(default=0.3, gt=0)
     balanced: bool = False
-    labels_per_client: int = Field(2, ge=1)
-    shards_per_client: int = Field(2, ge=1)
-    feature_shift: float | None = Field(None, ge=0, le=100)
-    label_noise: float | None = Field(None, ge=0, le=0.5)
+    labels_per_client: int = Field(default=2, ge=1)
+    shards_per_client: int = Field(default=2, ge=1)
+    feature_shift: float | None = Field(default=None, ge=0, le=100)
+    label_noise: float | None = Field(default=None, ge=0, le=0.5)
 
     @field_validator("name")
     @classmethod

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from fedens.data.coded import Coded
-from fedens.data.columns import Table, find_column
 from fedens.data.disclosure import Disclosure
 from fedens.data.holdout import TEST, TRAIN, VALIDATION, hold_out, name_keys
 from fedens.data.preprocessing import Preprocessing, blocks
@@ -18,6 +17,7 @@ from fedens.data.records import Records
 from fedens.data.rows import Indices, Rows, Shard
 from fedens.data.scaling import Moments
 from fedens.data.settings import DataSettings
+from fedens.data.tabular.columns import Table, find_column
 from fedens.errors import InputError
 from fedens.message import Message
 from fedens.randomness import keyed_uniform

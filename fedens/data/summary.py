@@ -6,12 +6,12 @@ import numpy as np
 
 from fedens.data.agreement import agree
 from fedens.data.coded import Coded
-from fedens.data.columns import Table, is_missing
 from fedens.data.holdout import TEST, TRAIN, VALIDATION
 from fedens.data.records import Source
 from fedens.data.schema import Schema
 from fedens.data.settings import Label, PartitionSettings
 from fedens.data.shard import RawShard
+from fedens.data.tabular.columns import Table, is_missing
 from fedens.data.wording import counted, listed
 from fedens.errors import InputError
 

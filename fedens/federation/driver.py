@@ -16,16 +16,16 @@ import torch
 from fedens.data import Population
 from fedens.errors import InputError, RunError, WorkerLostError
 from fedens.federation.backend import Backend
-from fedens.federation.checkpoint import Candidate, Checkpoint, Progress
-from fedens.federation.experiment import available_cores
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
-from fedens.federation.judge import Judge
+from fedens.federation.coordinator.judge import Judge
+from fedens.federation.coordinator.server import Server, diverged
 from fedens.federation.privacy.ledger import Ledger
-from fedens.federation.results import write_results
 from fedens.federation.schedules.catalogue import SCHEDULES, Schedule
 from fedens.federation.schedules.private import PrivateRounds
-from fedens.federation.server import Server, diverged
+from fedens.federation.setup.experiment import available_cores
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.checkpoint import Candidate, Checkpoint, Progress
+from fedens.federation.storage.folder import RunFolder
+from fedens.federation.storage.results import write_results
 from fedens.federation.threads import Threads, single_threaded_torch
 from fedens.federation.watchers import Watcher
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedens.data.rows import Task
 from fedens.errors import InputError
-from fedens.federation.experiment import Experiment
-from fedens.federation.job import Job
+from fedens.federation.setup.experiment import Experiment
+from fedens.federation.setup.job import Job
 from fedens.models.catalogue import build_model
 from fedens.models.layout import Layout
 from fedens.strategies.channel import Channel, Clip

@@ -59,8 +59,12 @@ def scores(sums: Arrays) -> dict[str, Any]:
             sums[n].numpy(force=True) for n in ("support", "predicted", "class_hits")
         )
         present, named = support > 0, support + predicted > 0
-        found["balanced_accuracy"] = _mean(hits[present] / support[present])
-        found["macro_f1"] = _mean(2 * hits[named] / (support + predicted)[named])
+        recalls = hits[present] / support[present]
+        f1_scores = 2 * hits[named] / (support + predicted)[named]
+        # What was withheld is the rare classes, and without those both means would flatter.
+        rows = float(sums["rows"])
+        found["balanced_accuracy"] = _mean(recalls) if support.sum() == rows else None
+        found["macro_f1"] = _mean(f1_scores) if predicted.sum() == support.sum() == rows else None
         histograms = sums.get("histograms", torch.zeros(2, 0, 0)).numpy(force=True)
         found["auroc"] = _macro_auroc(zip(*histograms, strict=True))
     return found
@@ -73,8 +77,8 @@ def exact_scores(task: Task, outputs: Tensor, y: Tensor, min_count: int = 0) -> 
         return {"rows": len(y), **scores(sums)}
     sums |= class_sums(outputs, y, min_count)
     log_odds, labels = _log_odds(outputs).numpy(force=True), y.numpy(force=True)
-    histograms = []
-    for label in np.flatnonzero(sums["support"].numpy(force=True)):
+    histograms, is_whole = [], sums["support"].sum() == len(y)
+    for label in np.flatnonzero(sums["support"].numpy(force=True)) if is_whole else ():
         values, ranks = np.unique(log_odds[:, label], return_inverse=True)
         cells = ranks + len(values) * (labels == label)
         histograms.append(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1))

@@ -16,23 +16,25 @@ MODELS = (*NEURAL_ODES, "mlp", "cnn", "resnet18")
 
 class ModelSettings(Section):
     name: str = "sanode"  # or "file.py:factory"
-    dim: int = Field(32, ge=1, le=8192)  # of the encoded input
-    width: int = Field(64, ge=1, le=65_536)
-    layers: int = Field(2, ge=1, le=256)  # the pieces of `node`, or the hidden layers of `mlp`
+    dim: int = Field(default=32, ge=1, le=8192)  # of the encoded input
+    width: int = Field(default=64, ge=1, le=65_536)
+    layers: int = Field(
+        default=2, ge=1, le=256
+    )  # the pieces of `node`, or the hidden layers of `mlp`
     activation: str = "relu"
     encoder: Literal["linear", "none", "conv"] = "linear"
-    augment: int | None = Field(None, ge=0, le=8192)  # by default 8 for `anode`, else 0
+    augment: int | None = Field(default=None, ge=0, le=8192)  # by default 8 for `anode`, else 0
     field: str | None = None  # "file.py:Name", in place of the built-in vector field
     known_field: str | None = None  # "file.py:f", to which the learned field is added
     turnpike: bool = False
 
-    horizon: float = Field(1.0, gt=0, le=1e6)
+    horizon: float = Field(default=1.0, gt=0, le=1e6)
     solver: str = "rk4"
-    steps: int = Field(2, ge=1, le=1000)
+    steps: int = Field(default=2, ge=1, le=1000)
     adjoint: bool = False
-    rtol: float = Field(1e-3, ge=0, lt=1)
-    atol: float = Field(1e-4, gt=0)
-    max_steps: int = Field(1000, ge=1, le=1_000_000)
+    rtol: float = Field(default=1e-3, ge=0, lt=1)
+    atol: float = Field(default=1e-4, gt=0)
+    max_steps: int = Field(default=1000, ge=1, le=1_000_000)
 
     @field_validator("encoder", mode="before")
     @classmethod

@@ -11,11 +11,11 @@ from typing import Any
 
 from fedens.data import Population
 from fedens.errors import InputError
+from fedens.federation.coordinator.judge import MAX_LISTED_CLIENTS
 from fedens.federation.driver import Session
-from fedens.federation.experiment import available_cores
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
-from fedens.federation.judge import MAX_LISTED_CLIENTS
+from fedens.federation.setup.experiment import available_cores
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
 from fedens.federation.watchers import TensorBoardWatcher, Watcher
 
 log = logging.getLogger(__name__)

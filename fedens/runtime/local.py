@@ -8,7 +8,7 @@ import numpy as np
 
 from fedens.errors import RunError
 from fedens.federation.driver import Session, drive
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message
 
 

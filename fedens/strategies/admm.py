@@ -100,7 +100,8 @@ class InexactAdaptive(AugmentedLagrangian):
         # A client with one epoch to go has nothing to decide, and so pays for no gradient.
         goal, deciding = torch.zeros_like(penalty), left > cohort.steps_per_epoch
         if deciding.any():
-            goal[deciding] = self.tolerance(penalty[deciding]) * residuals(deciding)
+            rows = torch.from_numpy(deciding)
+            goal[rows] = self.tolerance(penalty[rows]) * residuals(deciding)
         epoch = 0
         while left.any():
             steps = np.minimum(left, cohort.steps_per_epoch)
@@ -109,7 +110,7 @@ class InexactAdaptive(AugmentedLagrangian):
             ).delta
             left, epoch = left - steps, epoch + 1
             if (going := left > 0).any():
-                left[going] *= (residuals(going) > goal[going]).numpy(force=True)
+                left[going] *= (residuals(going) > goal[torch.from_numpy(going)]).numpy(force=True)
         return moved
 
 

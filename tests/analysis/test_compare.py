@@ -8,7 +8,7 @@ import fedens
 from fedens.analysis.comparison import Comparison
 from fedens.analysis.tables import tables_of
 from fedens.cli import main
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 OWN = """
 import fedens

@@ -27,7 +27,7 @@ from fedens.analysis.report.formats import as_csv, as_latex, as_markdown
 from fedens.analysis.report.run_page import run_page
 from fedens.analysis.tables import Table
 from fedens.cli import main
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 AWKWARD = ["<script>", "$x_1$", "_a", "a|b", "=1+1"]
 SMALL = {"rounds": 3, "runtime": {"workers": 1}}

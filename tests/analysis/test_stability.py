@@ -11,9 +11,9 @@ from fedens.analysis.stability.curvature import MOST_CLIENTS, Hessians
 from fedens.analysis.stability.poles import excited_poles
 from fedens.cli import main
 from fedens.data import load
-from fedens.federation.request import Request
-from fedens.federation.server import Server
-from fedens.federation.worker import Worker
+from fedens.federation.coordinator.server import Server
+from fedens.federation.setup.request import Request
+from fedens.federation.workers.worker import Worker
 from fedens.runtime.local import LocalBackend
 from fedens.strategies.catalogue import STRATEGIES
 from fedens.strategies.server_rules import Wrapper

@@ -11,7 +11,7 @@ from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
 from fedens.analysis.tune import objective, tune
 from fedens.analysis.variants import Variant, variants_of
 from fedens.data import Task
-from fedens.federation.request import Request
+from fedens.federation.setup.request import Request
 from fedens.strategies.catalogue import STRATEGIES
 
 TASK = Task("classification", (4,), (2,))

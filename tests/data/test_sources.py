@@ -22,9 +22,10 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 from torch.utils.data import Subset, TensorDataset
 
-from fedens.data import DataSettings, PartitionSettings, benchmarks, load
+from fedens.data import DataSettings, PartitionSettings, load
+from fedens.data.readers import benchmarks
+from fedens.data.readers.synthetic import flow
 from fedens.data.settings import TOYS
-from fedens.data.synthetic import flow
 from fedens.errors import InputError
 
 RNG = np.random.default_rng(0)

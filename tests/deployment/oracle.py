@@ -7,12 +7,12 @@ import tomli_w
 import torch
 from safetensors.torch import load_file
 
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.config import merged, read_tables
 from fedens.federation.driver import Session, drive
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
-from fedens.federation.worker import Worker
+from fedens.federation.setup.config import merged, read_tables
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
+from fedens.federation.workers.worker import Worker
 
 
 def edit(file, **tables):

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 import fedens
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime.flower.deployment import client_app, policy
 from fedens.runtime.flower.deployment.server_app import run_sites
 from fedens.runtime.flower.records import from_records, to_records

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime.flower.deployment import keys
 from tests.deployment.containers import PATIENCE, project_in
 from tests.deployment.oracle import assert_same_run, assert_trained_without, edit

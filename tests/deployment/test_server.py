@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fedens.errors import InputError, RunError
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 from fedens.federation.watchers import CallbackWatcher
 from fedens.message import Message
 from fedens.runtime.flower.records import pack

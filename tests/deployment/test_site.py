@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedens.errors import InputError
-from fedens.federation.config import merged
+from fedens.federation.setup.config import merged
 from fedens.message import Message
 from fedens.runtime.flower.deployment import policy, wire
 from fedens.runtime.flower.deployment.node import Node

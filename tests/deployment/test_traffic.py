@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from fedens.federation.driver import Session, drive
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
-from fedens.federation.worker import Worker
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
+from fedens.federation.workers.worker import Worker
 from tests.deployment.sites import Sites
 
 HEADER = 2048  # the most that names, shapes and counts add to a message

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import fedens
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 
 SETTINGS = {"schedule.clients_per_round": 6, "output.report": False, "output.checkpoint_every": 3}
 FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]

@@ -45,3 +45,12 @@ def test_sums_over_clients_give_the_scores_of_the_pooled_rows(classes):
 def test_auroc_is_undefined_for_one_class():
     task, logits, y = sample(2)
     assert exact_scores(task, logits[y == 1], y[y == 1])["auroc"] is None
+
+
+def test_scores_by_class_are_null_once_a_class_is_withheld():
+    task, logits, y = sample(5)
+    rarest = int(y.bincount().min())
+    assert exact_scores(task, logits, y, rarest) == exact_scores(task, logits, y)
+    withheld = exact_scores(task, logits, y, rarest + 1)
+    assert withheld["accuracy"] == pytest.approx(reference(logits, y)["accuracy"])
+    assert withheld["balanced_accuracy"] is withheld["macro_f1"] is withheld["auroc"] is None

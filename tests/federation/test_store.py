@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedens.errors import InputError, RunError
-from fedens.federation.store import StateStore
+from fedens.federation.workers.store import StateStore
 
 CLIENTS = 5
 EVERYONE = np.arange(CLIENTS)

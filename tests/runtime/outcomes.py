@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 
 def tripwire(wires):

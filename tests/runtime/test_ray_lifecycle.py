@@ -14,8 +14,8 @@ import pytest
 import tomli_w
 
 import fedens
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime.ray.connection import _require_listener
 from tests.runtime.namespaces import SUBNET, network, wait_for  # noqa: F401
 from tests.runtime.outcomes import assert_identical, tripwire

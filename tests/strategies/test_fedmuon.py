@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 from fedens.training.polar import polar_factor
 
 ROWS, FEATURES, CLASSES, LR = 12, 5, 3, 0.01

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import fedens
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 from fedens.strategies.admm import InexactAdaptive
 
 PAIR = {"source": "quadratic", "curvatures": [1, 3], "optima": [1, -1]}

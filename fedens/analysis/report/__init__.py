@@ -7,8 +7,8 @@ from fedens.analysis.report.comparison_page import comparison_page
 from fedens.analysis.report.formats import TABLE_FORMATS
 from fedens.analysis.report.run_page import run_page
 from fedens.errors import InputError, RunError
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import ModelSource
+from fedens.federation.setup.job import ModelSource
+from fedens.federation.storage.folder import RunFolder
 
 
 def write_report(

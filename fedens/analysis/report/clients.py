@@ -12,7 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from fedens.analysis.charts import COLOURS, MUTED, Chart, Legend, count_along, short
 from fedens.analysis.report.history import Floats
 from fedens.data.rows import Indices
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 MOST_MARKS = 200
 _MOST_NAMES = 24

@@ -23,8 +23,8 @@ from fedens.analysis.report.page import Page, Topic
 from fedens.analysis.report.plane import plane_topic
 from fedens.analysis.report.run_page import data_name, read_settings, setup_tables
 from fedens.analysis.tables import tables_of
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import ModelSource
+from fedens.federation.setup.job import ModelSource
+from fedens.federation.storage.folder import RunFolder
 
 _CLIENT_TABLES, _SETUP_TABLES = {"clients"}, {"tuned"}
 _MARKERS = "osx^+Dv"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedens.errors import InputError
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 Floats = NDArray[np.float64]
 History = dict[str, Floats]

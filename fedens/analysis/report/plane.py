@@ -17,13 +17,14 @@ from torch import Tensor
 from fedens.analysis.charts import COLOURS, INK, MUTED, Chart, Legend, colour, short
 from fedens.analysis.report.clients import spaced
 from fedens.analysis.report.page import Topic
-from fedens.data import DataSettings, synthetic
+from fedens.data import DataSettings
 from fedens.data.coded import Coded
+from fedens.data.readers import synthetic
 from fedens.data.settings import SYSTEMS, TOYS
 from fedens.errors import InputError
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import ModelSource
-from fedens.federation.saved_model import TrainedModel, load_model
+from fedens.federation.setup.job import ModelSource
+from fedens.federation.storage.folder import RunFolder
+from fedens.federation.storage.saved_model import TrainedModel, load_model
 from fedens.models.classifier import NeuralODE
 
 _TITLE = "What the model learned"

@@ -12,9 +12,9 @@ from fedens.analysis.report.page import Page, Topic
 from fedens.analysis.report.plane import plane_topic
 from fedens.analysis.tables import NOTHING, Table
 from fedens.errors import InputError
-from fedens.federation.config import flattened
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import ModelSource
+from fedens.federation.setup.config import flattened
+from fedens.federation.setup.job import ModelSource
+from fedens.federation.storage.folder import RunFolder
 
 _SCORES = {
     "accuracy": "accuracy (%)",

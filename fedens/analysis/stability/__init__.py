@@ -13,11 +13,11 @@ from fedens.analysis.stability.result import Direction, Stability
 from fedens.analysis.stability.surrogate import Surrogate
 from fedens.data import load
 from fedens.errors import InputError
-from fedens.federation.experiment import Experiment
-from fedens.federation.job import Job
-from fedens.federation.server import Server
+from fedens.federation.coordinator.server import Server
+from fedens.federation.setup.experiment import Experiment
+from fedens.federation.setup.job import Job
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.runtime.local import LocalBackend
 from fedens.strategies.parts import Ensemble
 

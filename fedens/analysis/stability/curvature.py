@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedens.data.rows import Indices, Rows
 from fedens.errors import InputError
-from fedens.federation.site import Site
+from fedens.federation.workers.site import Site
 from fedens.randomness import keyed_generator
 from fedens.training.plan import Members
 

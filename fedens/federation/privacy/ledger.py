@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedens.errors import InputError, RunError
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 _BLOCK = 32  # bytes of the key, and of every digest
 _HEADER = 2 * _BLOCK

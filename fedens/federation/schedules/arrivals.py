@@ -10,8 +10,8 @@ import torch
 
 from fedens.data.rows import Indices
 from fedens.errors import InputError
+from fedens.federation.coordinator.server import Server
 from fedens.federation.schedules.fleet import Fleet
-from fedens.federation.server import Server
 from fedens.message import Arrays
 from fedens.randomness import keyed_generator
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedens.federation.coordinator.server import Output, Server
 from fedens.federation.schedules.arrivals import Arrivals, Trip
 from fedens.federation.schedules.attendance import clock_summary, mean_buffers, training_metrics
-from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.strategies.asynchronous import FedAsync
 from fedens.strategies.controller import signals

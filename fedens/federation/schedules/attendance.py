@@ -7,8 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from fedens.data.rows import Indices
+from fedens.federation.coordinator.server import Server
 from fedens.federation.schedules.fleet import Fleet
-from fedens.federation.server import Server
 from fedens.message import Arrays
 from fedens.randomness import keyed_generator
 from fedens.strategies.controller import disagreement

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from fedens.errors import InputError
+from fedens.federation.coordinator.server import Output, Server
 from fedens.federation.schedules.asynchronous import asynchronous
 from fedens.federation.schedules.gossip import Gossip
 from fedens.federation.schedules.rounds import Rounds
-from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 
 

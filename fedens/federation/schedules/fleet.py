@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedens.data.rows import Indices
 from fedens.errors import InputError
-from fedens.federation.server import Server
-from fedens.federation.system import SystemSettings, dealt
+from fedens.federation.coordinator.server import Server
+from fedens.federation.setup.system import SystemSettings, dealt
 from fedens.randomness import keyed_generator, keyed_uniform
 
 Seconds = NDArray[np.float64]

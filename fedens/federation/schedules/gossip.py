@@ -13,6 +13,7 @@ from torch import Tensor
 from fedens.data.limits import require_memory
 from fedens.data.rows import Indices
 from fedens.errors import InputError
+from fedens.federation.coordinator.server import Output, Server
 from fedens.federation.schedules import graphs
 from fedens.federation.schedules.attendance import (
     Attendance,
@@ -20,7 +21,6 @@ from fedens.federation.schedules.attendance import (
     mean_buffers,
     training_metrics,
 )
-from fedens.federation.server import Output, Server
 from fedens.message import Arrays, nest, unnest
 from fedens.randomness import keyed_generator
 from fedens.strategies.controller import signals

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedens.federation.coordinator.server import Server
 from fedens.federation.privacy.accountant import Accountant
 from fedens.federation.privacy.ledger import Ledger
 from fedens.federation.schedules.rounds import Rounds
-from fedens.federation.server import Server
 from fedens.message import Arrays
 from fedens.strategies.controller import signals
 from fedens.strategies.parts import Aggregate

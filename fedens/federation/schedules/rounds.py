@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from fedens.federation.coordinator.server import Output, Server
 from fedens.federation.schedules.attendance import (
     Attendance,
     clock_summary,
     mean_buffers,
     training_metrics,
 )
-from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.strategies.controller import signals
 from fedens.strategies.tally import Tally

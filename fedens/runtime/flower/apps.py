@@ -21,8 +21,8 @@ from flwr.supercore.exit import add_exit_handler
 
 from fedens.errors import InputError, RunError
 from fedens.federation.driver import Session, drive
-from fedens.federation.folder import RunFolder, new_folder
-from fedens.federation.request import Request
+from fedens.federation.setup.request import Request
+from fedens.federation.storage.folder import RunFolder, new_folder
 from fedens.federation.watchers import ProgressBar
 from fedens.runtime import launch
 from fedens.runtime.flower.simulation import SimulatedNodes, client_app_of

@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 from torch import Tensor, nn
 
 from fedens.errors import InputError
-from fedens.federation.config import validate
+from fedens.federation.setup.config import validate
 from fedens.message import Arrays
 from fedens.models.layout import Layout
 from fedens.settings import at_round

@@ -17,8 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedens.errors import InputError, RunError, WorkerLostError
 from fedens.federation.driver import Session
-from fedens.federation.experiment import available_cores
 from fedens.federation.learner import choose_device
+from fedens.federation.setup.experiment import available_cores
 from fedens.runtime.failures import decode
 from fedens.runtime.ray.connection import connection
 from fedens.runtime.ray.host import Host

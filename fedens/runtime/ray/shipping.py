@@ -17,8 +17,8 @@ from ray import cloudpickle
 from torch import nn
 
 from fedens.errors import InputError, RunError
-from fedens.federation.job import Job
-from fedens.federation.worker import Worker
+from fedens.federation.setup.job import Job
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message
 from fedens.runtime.failures import failure_reply
 from fedens.runtime.ray.host import Host

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from fedens.data.rows import Indices
-from fedens.models.layout import Layout
+from fedens.models.layout import Entry, Layout
 from fedens.training.kernels import instructions as codes
 from fedens.training.kernels.instructions import Instruction
 from fedens.training.kernels.vectors import CACHE_LINE, padded
@@ -84,7 +84,9 @@ class Assembler:
         self.constants: list[float] = []
         self.end = 2 * padded(layout.size)
         self._gradient_start = padded(layout.size)
-        self._entries = {model.get_parameter(entry.name): entry for entry in layout.entries}
+        self._entries: dict[Tensor, Entry] = {
+            model.get_parameter(entry.name): entry for entry in layout.entries
+        }
         self._known_constants: dict[bytes, int] = {}
 
     def take_fields(self) -> Indices:
@@ -106,7 +108,8 @@ class Assembler:
         if key not in self._known_constants:
             self.constants.extend(matrix.ravel()[::-1])
             self._known_constants[key] = -len(self.constants)
-        return Matrix(self._known_constants[key], *matrix.shape, matrix.shape[1])
+        rows, columns = matrix.shape
+        return Matrix(self._known_constants[key], rows, columns, columns)
 
     def ones(self, columns: int) -> Matrix:
         """A row of ones, for use on the left: it sums the rows of a matrix."""

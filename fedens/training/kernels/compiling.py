@@ -26,7 +26,8 @@ def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
     Numba checks only the file that defines a cached function, not those of its callees. It
     names the cache after the function, so a digest of all the sources goes into that name.
     """
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), batches.__file__, randomness.__file__]
-    digest = hashlib.sha256(b"".join(Path(source).read_bytes() for source in sources))
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources += [Path(batches.__file__), Path(randomness.__file__)]
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     function.__qualname__ += f"_{digest.hexdigest()[:12]}"
     return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)

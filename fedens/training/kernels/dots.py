@@ -47,9 +47,8 @@ def _tile(_: Any, memory: Any, out: Any, left: Any, right: Any, rows: Any, k: An
         vectors, (rows, k) = Vectors(builder), arguments[4:]
         memory = data_pointer(context, builder, signature.args[0], arguments[0])
         out, left, right = (cgutils.unpack_tuple(builder, matrix) for matrix in arguments[1:4])
-        operands = vectors.rows(memory, *left, HEIGHT, rows) + vectors.rows(
-            memory, *right, WIDTH, INT64(WIDTH)
-        )
+        operands = vectors.rows(memory, left[0], left[1], HEIGHT, rows)
+        operands += vectors.rows(memory, right[0], right[1], WIDTH, INT64(WIDTH))
         sums = [cgutils.alloca_once_value(builder, ZERO) for _ in range(HEIGHT * WIDTH)]
 
         def accumulate(loaded: list[ir.Value]) -> None:
@@ -68,7 +67,7 @@ def _tile(_: Any, memory: Any, out: Any, left: Any, right: Any, rows: Any, k: An
             accumulate([builder.select(mask, vector, ZERO) for vector in load(whole)])
 
         totals = _sum_lanes(vectors, [builder.load(total) for total in sums])
-        cells = product(vectors.rows(memory, *out, HEIGHT, rows), range(WIDTH))
+        cells = product(vectors.rows(memory, out[0], out[1], HEIGHT, rows), range(WIDTH))
         for index, (row, column) in enumerate(cells):
             total = builder.extract_element(totals[index // LANES], INT32(index % LANES))
             builder.store(total, vectors.advance(row, column))

@@ -5,9 +5,9 @@ import pytest
 
 import fedens
 from fedens.federation.driver import drive
-from fedens.federation.folder import RunFolder
-from fedens.federation.request import Request
-from fedens.federation.worker import Worker
+from fedens.federation.setup.request import Request
+from fedens.federation.storage.folder import RunFolder
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message
 from fedens.runtime import launch
 

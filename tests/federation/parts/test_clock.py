@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fedens.control.effort_game import EffortGame
-from fedens.federation.checkpoint import Checkpoint
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.checkpoint import Checkpoint
+from fedens.federation.storage.folder import RunFolder
 
 STEADY = {"lr": 0.5, "lr_decay": 0, "clip": 0}
 FREE_LINKS = {"bandwidth": 1e12}

@@ -6,9 +6,9 @@ import torch
 from scipy import optimize, stats
 
 import fedens
-from fedens.federation.job import Job
-from fedens.federation.server import Server
-from fedens.federation.worker import Worker
+from fedens.federation.coordinator.server import Server
+from fedens.federation.setup.job import Job
+from fedens.federation.workers.worker import Worker
 from fedens.strategies.faults import FaultSettings
 from fedens.strategies.reducers import REDUCERS
 from fedens.strategies.tally import Tally

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fedens.federation.coordinator.server import Output, Server
 from fedens.federation.schedules.catalogue import Schedule
-from fedens.federation.server import Output, Server
 from fedens.message import Arrays
 from fedens.runtime.flower.deployment.backend import SiteBackend
 

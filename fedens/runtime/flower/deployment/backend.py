@@ -10,8 +10,8 @@ from typing import TypeVar
 from flwr.serverapp import Grid
 
 from fedens.errors import DivergedError, InputError, RunError
-from fedens.federation.job import Job
-from fedens.federation.server import DIVERGENCE_REMEDY
+from fedens.federation.coordinator.server import DIVERGENCE_REMEDY
+from fedens.federation.setup.job import Job
 from fedens.message import Message
 from fedens.runtime.failures import MalformedError
 from fedens.runtime.flower.deployment import policy, wire

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from fedens.federation.folder import write_atomically
+from fedens.federation.storage.folder import write_atomically
 from fedens.message import Message
 from fedens.runtime.flower.deployment.policy import RefusalError
 

@@ -14,7 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedens.errors import InputError
-from fedens.federation.config import read_tables
+from fedens.federation.setup.config import read_tables
 
 # Files, from the folder of the server or of a site.
 AUTHORITY, CERTIFICATE, CERTIFICATE_KEY = "tls/ca.crt", "tls/link.crt", "tls/link.key"

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from fedens.data import load_site
-from fedens.federation.config import Tables, override
+from fedens.federation.setup.config import Tables, override
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message
 from fedens.runtime.flower.deployment import policy, wire
 from fedens.runtime.flower.deployment.disk import RunDisk

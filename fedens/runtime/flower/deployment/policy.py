@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedens.errors import InputError
-from fedens.federation.config import Tables, flattened, read_tables, with_code_paths
-from fedens.federation.job import Job
+from fedens.federation.setup.config import Tables, flattened, read_tables, with_code_paths
+from fedens.federation.setup.job import Job
 from fedens.runtime.flower.deployment.keys import require
 from fedens.strategies.references import Reference
 from fedens.usercode import is_reference

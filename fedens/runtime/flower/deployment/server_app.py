@@ -12,12 +12,12 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedens.data.wording import listed
 from fedens.errors import InputError, RunError
-from fedens.federation.config import read_tables
+from fedens.federation.coordinator.server import Server
 from fedens.federation.driver import Session, drive
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
 from fedens.federation.schedules.catalogue import Schedule
-from fedens.federation.server import Server
+from fedens.federation.setup.config import read_tables
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
 from fedens.federation.watchers import ProgressBar, TensorBoardWatcher, Watcher
 from fedens.runtime.flower.deployment import keys, policy
 from fedens.runtime.flower.deployment.ahead import OneRoundAhead

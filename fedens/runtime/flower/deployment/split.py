@@ -17,10 +17,10 @@ from typing import Any
 import tomli_w
 
 from fedens.errors import InputError
-from fedens.federation.config import validate
-from fedens.federation.experiment import Experiment
-from fedens.federation.folder import RunFolder
-from fedens.federation.job import Job
+from fedens.federation.setup.config import validate
+from fedens.federation.setup.experiment import Experiment
+from fedens.federation.setup.job import Job
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime.flower.deployment import keys, policy
 from fedens.runtime.flower.deployment.compose import compose_file, site_name
 from fedens.runtime.flower.deployment.node import STATE

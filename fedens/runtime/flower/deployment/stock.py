@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedens.errors import DivergedError
 from fedens.federation.scores import scores
-from fedens.federation.worker import Worker
+from fedens.federation.workers.worker import Worker
 from fedens.message import Message, unnest
 from fedens.models.layout import Layout
 from fedens.runtime.flower.deployment import node as site

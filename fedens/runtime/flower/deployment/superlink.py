@@ -21,7 +21,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
 from fedens.errors import InputError, RunError
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 from fedens.runtime.flower.deployment import keys, tasks
 
 log = logging.getLogger(__name__)

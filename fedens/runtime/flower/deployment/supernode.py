@@ -20,7 +20,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message
 
 from fedens.errors import InputError, RunError
-from fedens.federation.folder import write_atomically
+from fedens.federation.storage.folder import write_atomically
 from fedens.runtime.flower.deployment import keys, policy, tasks
 from fedens.runtime.flower.deployment.client_app import app
 from fedens.runtime.flower.deployment.node import STATE

@@ -1,4 +1,4 @@
-"""Checking the scores that a site reports. The `Server` checks its updates."""
+"""Checking the scores that a site reports. `sound_replies` checks its updates."""
 
 import math
 

@@ -1,0 +1,158 @@
+"""Finding the reader for a built-in name, a file, a folder or an object in memory."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedens.data.coded import Coded, as_label
+from fedens.data.limits import MAX_CLASSES, MAX_CLIENTS
+from fedens.data.readers import synthetic
+from fedens.data.readers.arrays import from_arrays, read_npz
+from fedens.data.readers.benchmarks import is_idx_folder, read_benchmark, read_idx_folder
+from fedens.data.readers.given import read_given
+from fedens.data.readers.images import image_files, read_image_folder
+from fedens.data.readers.leaf import read_leaf
+from fedens.data.records import Records, Source
+from fedens.data.settings import BENCHMARKS, SOURCES, SYSTEMS, TOYS, DataSettings
+from fedens.data.tabular.columns import Table, content_of
+from fedens.data.wording import listed
+from fedens.errors import InputError, unknown
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx")
+_DATA_SUFFIXES = (*_TABLE_SUFFIXES, ".npz", ".json")
+_OTHER_FORMATS = (".xls", ".ods", ".zip", ".pkl", ".pickle", ".pt", ".npy", ".h5", ".jsonl")
+_NOT_DATA = ("readme", "license", "licence", "notes")
+_TABLE_KEYS = ("label", "client", "drop", "categorical", "numeric", "missing", "columns")
+_MANY_LABELS = 50  # from which fractional or unrepeated labels are taken for measurements
+
+
+def read_source(data: DataSettings, clients: int, seed: int, given: Any) -> Source:
+    """The source that `data` names, or `given`. Generated ones are sized for `clients`."""
+    source = _read(data, clients, seed) if given is None else read_given(given, data)
+    if source.test is not None and source.test.form() != source.records.form():
+        raise InputError(
+            f"The test set holds {source.test.form()}, but the training set holds "
+            f"{source.records.form()}. Give both the same form."
+        )
+    if source.clients is not None and len(source.clients.values) > MAX_CLIENTS:
+        raise InputError(f"The data has over {MAX_CLIENTS:,} clients, the limit. Merge some.")
+    if given is None and not isinstance(source.records.x, Table):
+        for key in (key for key in _TABLE_KEYS if getattr(data, key) not in (None, [], {})):
+            raise InputError(f"data.{key} is for tables, and {data.source} is not one. Remove it.")
+    source = _relabelled(source, data)
+    if isinstance(source.records.y, Coded):
+        _check_labels(source.records.y)
+    return source
+
+
+def _read(data: DataSettings, clients: int, seed: int) -> Source:
+    if data.source in BENCHMARKS:
+        return read_benchmark(data.source, data.folder)
+    if data.source in TOYS:
+        return synthetic.toy(data, clients, seed)
+    if data.source in SYSTEMS:
+        return synthetic.trajectories(data, clients, seed)
+    if data.source == "quadratic":
+        return synthetic.quadratic(data, clients, seed)
+    path = Path(data.source).expanduser()
+    try:
+        if path.exists():
+            return _read_path(path, data)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}. Check the file.") from None
+    if path.suffix:
+        raise InputError(f"There is no file {path}. Check the path in data.source (--data).")
+    hint = unknown("source", path.name, SOURCES)
+    raise InputError(f"There is no file or folder {path}. {hint}")
+
+
+def _read_path(path: Path, data: DataSettings) -> Source:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return _read_folder(path, data)
+    if suffix == ".npz":
+        return from_arrays(read_npz(path))
+    if suffix == ".json":
+        return read_leaf(path, data)
+    if suffix in _OTHER_FORMATS:
+        raise InputError(f"{path.name}: {suffix} is not read. Use {', '.join(_DATA_SUFFIXES)}.")
+    from fedens.data.tabular.tables import read_table  # which imports pyarrow
+
+    return read_table(path, data)
+
+
+def _read_folder(folder: Path, data: DataSettings) -> Source:
+    if is_idx_folder(folder):
+        return read_idx_folder(folder)
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    files = [path for path in entries if _is_data_file(path)]
+    parts = {_stem(path).lower(): path for path in entries if path.is_dir() or path in files}
+    if {"train", "test"} <= parts.keys():
+        train = _read_path(parts["train"], data)
+        source = train.with_test(_read_path(parts["test"], _as_read(data, train.records)))
+        used = {parts["train"], parts["test"]}
+    elif any(path.is_dir() for path in entries) and (pictures := image_files(folder)):
+        source = read_image_folder(folder, pictures, data.image_size)
+        used = {path for path in entries if path.is_dir()}
+    elif files:
+        clients = {_stem(path): path for path in files}
+        if twins := [path.name for path in files if clients[_stem(path)] != path]:
+            raise InputError(f"{folder} has other files named like {listed(twins)}. Keep one each.")
+        source = Source.join({name: _read_path(path, data) for name, path in clients.items()})
+        used = set(files)
+    else:
+        raise InputError(
+            f"{folder} holds no data. Give a file for each client ({', '.join(_DATA_SUFFIXES)}), "
+            "or a folder of pictures for each class."
+        )
+    skipped = [path.name for path in entries if path not in used]
+    note = (f"Not read in {folder.name}: {listed(skipped)}.",) * bool(skipped)
+    return replace(source, notes=source.notes + note)
+
+
+def _stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
+def _is_data_file(path: Path) -> bool:
+    suffix = Path(path.name.removesuffix(".gz")).suffix.lower()
+    return suffix in _DATA_SUFFIXES and path.is_file() and _stem(path).lower() not in _NOT_DATA
+
+
+def _as_read(data: DataSettings, train: Records) -> DataSettings:
+    """Settings under which a test table's columns are read as those of `train` were."""
+    if not isinstance(train.x, Table):
+        return data
+    kinds = {name: content_of(column) for name, column in train.x.columns.items()}
+    numeric, text = ([n for n in kinds if kinds[n] == kind] for kind in ("numbers", "text"))
+    return data.model_copy(update={"numeric": numeric, "categorical": text})
+
+
+def _relabelled(source: Source, data: DataSettings) -> Source:
+    if not data.label_map or not isinstance(source.records.y, Coded):
+        return source
+    mapping = {str(as_label(old)): as_label(new) for old, new in data.label_map.items()}
+
+    def relabel(records: Records) -> Records:
+        assert isinstance(records.y, Coded)
+        return replace(records, y=records.y.map(lambda label: mapping.get(str(label), label)))
+
+    unused = sorted(mapping.keys() - set(map(str, source.records.y.values)))
+    note = (f"No row has the labels {listed(unused)} of data.label_map.",) * bool(unused)
+    return replace(
+        source,
+        records=relabel(source.records),
+        test=None if source.test is None else relabel(source.test),
+        notes=source.notes + note,
+    )
+
+
+def _check_labels(labels: Coded) -> None:
+    classes = len(labels.values)
+    measured = classes == len(labels) or any(isinstance(v, float) for v in labels.values)
+    if classes > MAX_CLASSES or (measured and classes > _MANY_LABELS):
+        raise InputError(
+            f"The label has {classes:,} different values in {len(labels):,} rows, so it looks "
+            f"like a measurement or an identifier. Labels must be classes, at most "
+            f"{MAX_CLASSES:,}. Check data.label, or group the values."
+        )

@@ -1,0 +1,1 @@
+"""Reading tables: from lines to cells to typed columns."""

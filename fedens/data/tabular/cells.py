@@ -1,0 +1,198 @@
+"""What a column's cells mean: numbers in any usual spelling, text, or nothing."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedens.data.coded import Coded, as_label, as_name
+from fedens.data.settings import Label
+from fedens.data.tabular.columns import MISSING, PLACEHOLDERS, Column
+from fedens.data.tabular.sheets import Sheet
+from fedens.errors import InputError
+
+_SPACES = " '’\u00a0\u202f"  # between groups of three digits
+_OTHER_MARK = {".": ",", ",": "."}
+# A number with each decimal mark. The other mark may then stand between groups of digits.
+_NUMBER = {
+    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][-+]?\d+)?$"
+    for mark, other in _OTHER_MARK.items()
+}
+_WITH_UNIT = r"^([<>≤≥~]\s*[-+]?[\d.,]+|[-+]?[\d.,]+\s*[^\d\s.,][^\d\s]{0,5}[23]?)$"
+_MANY_VALUES = 20  # more than a scale such as "1st", "2nd", "3rd" would have
+_SAMPLE_ROWS = 1000
+_AS_TEXT = "name the column in data.categorical or data.drop."
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Reads the columns of one sheet, by position."""
+
+    sheet: Sheet
+    decimal: str | None  # the decimal mark, if the user gave it
+
+    def values(self, position: int, spell: Callable[[Any], Any]) -> Coded:
+        """Each distinct cell as `spell` gives it. None leaves the cell empty."""
+        cells = self._plain(position)
+        if not (_is_numeric(cells) or pa.types.is_boolean(cells.type)):
+            cells = self._text(position)
+        encoded = cells.dictionary_encode()
+        codes = encoded.indices.fill_null(-1).to_numpy().astype(np.int32)
+        return Coded(codes, tuple(encoded.dictionary.to_pylist())).map(spell)
+
+    def labels(
+        self, position: int, missing: Sequence[Label], spell: Callable[[Label], Label] | None = None
+    ) -> Coded:
+        absent = MISSING | {as_name(value).lower() for value in missing}
+
+        def read(cell: Any) -> Label | None:
+            label = as_label(cell)
+            return None if str(label).lower() in absent else spell(label) if spell else label
+
+        return self.values(position, read)
+
+    def categories(self, position: int, missing: Sequence[Label]) -> Coded:
+        return self.labels(position, missing, _as_category)
+
+    def column(self, position: int, missing: Sequence[Label], numeric: bool = False) -> Column:
+        """Numbers if at least half of the cells are, or `numeric` demands it. Else categories."""
+        if pa.types.is_dictionary(self.sheet.cells[position].type) and not numeric:
+            return self.categories(position, missing)
+        cells = self._plain(position)
+        if _is_numeric(cells):
+            numbers = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        elif (parsed := self._numbers(position, missing, numeric)) is not None:
+            numbers = parsed
+        else:
+            return self.categories(position, missing)
+        codes = [v for v in map(as_label, missing) if not isinstance(v, str)]
+        numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
+        if (huge := np.abs(numbers) > _LARGEST).any():
+            raise self._error(position, int(huge.argmax()), "is too large. Correct or empty it.")
+        return numbers
+
+    def _numbers(
+        self, position: int, missing: Sequence[Label], demanded: bool
+    ) -> NDArray[np.float64] | None:
+        text = self._text(position)
+        absent = pa.array([*MISSING, *(str(value).lower() for value in missing)])
+        text = pc.if_else(pc.is_in(pc.ascii_lower(text), absent), None, text)
+        if self.decimal != "," and self._has_plain_points(position):
+            try:
+                return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            except pa.ArrowInvalid:
+                pass
+
+        encoded = text.dictionary_encode()
+        codes, words = encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
+        bare = _bare(words)
+        fits = {mark: _matches(bare, pattern) for mark, pattern in _NUMBER.items()}
+        is_number = fits["."] | fits[","]
+        is_word = ~is_number & ~_mask(pc.is_in(pc.utf8_lower(words), pa.array(PLACEHOLDERS)))
+        counts = np.bincount(codes + 1, minlength=len(words) + 1)[1:]
+
+        def fail(marked: NDArray[np.bool_], fault: str) -> InputError:
+            return self._error(position, int(np.append(marked, False)[codes].argmax()), fault)
+
+        if not demanded and counts[is_number].sum() < max(counts[is_word].sum(), 1):
+            units = is_number | _matches(words, _WITH_UNIT)
+            if len(words) > _MANY_VALUES and units.mean() > 0.9:
+                raise fail(is_word, f"is a number with a unit. Remove the units, or {_AS_TEXT}")
+            return None
+        if is_word.any():
+            fault = "is text among numbers. Correct it, list it in data.missing, or"
+            raise fail(is_word, f"{fault} {_AS_TEXT}")
+        mark = self.decimal or self._mark(bare, fits)
+        if mark is None:
+            fault = 'may hold thousands or decimals. Set data.decimal to "." or ",".'
+            raise fail(is_number & _matches(bare, "[.,]"), fault)
+        if (unfit := is_number & ~fits[mark]).any():
+            fault = f"does not fit the decimal mark {mark!r}. Use one mark throughout, or"
+            raise fail(unfit, f"{fault} {_AS_TEXT}")
+        digits = pc.replace_substring_regex(bare, f"[{_OTHER_MARK[mark]}{_SPACES}]", "")
+        digits = pc.if_else(is_number, pc.replace_substring(digits, mark, "."), None)
+        numbers = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return np.append(numbers / np.where(_matches(words, "%"), 100, 1), np.nan)[codes]
+
+    def _mark(self, bare: pa.Array, fits: dict[str, NDArray[np.bool_]]) -> str | None:
+        """A column's decimal mark, or None if cells such as 1,234 can be read both ways."""
+        proofs = {mark: (fits[mark] & ~fits[other]).sum() for mark, other in _OTHER_MARK.items()}
+        if any(proofs.values()):
+            return max(proofs, key=proofs.__getitem__)
+        commas, points = (fits["."] & _matches(bare, f"[{mark}]") for mark in ",.")
+        if not commas.any() and not points.any():
+            return "."
+        if len(proven := set().union(*self._proven_marks)) == 1:
+            return proven.pop()
+        # Without other evidence a point is decimal, unless it comes and goes as grouping does.
+        grouped = self.sheet.separator != "," and (fits["."] & ~points).any()
+        return None if commas.any() or proven or grouped else "."
+
+    def _has_plain_points(self, position: int) -> bool:
+        """Whether any point in the column is surely a decimal point."""
+        if "." in self._proven_marks[position]:
+            return True
+        return not pc.any(pc.match_substring(self._text(position), ".")).as_py()
+
+    @cached_property
+    def _proven_marks(self) -> list[set[str]]:
+        """For each column, the decimal marks that its first numbers cannot be read without."""
+        proven: list[set[str]] = []
+        for cells in self.sheet.cells:
+            is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+            sample = _bare(cells[:_SAMPLE_ROWS].drop_null()) if is_text else pa.array([], "string")
+            fits = {mark: _matches(sample, pattern) for mark, pattern in _NUMBER.items()}
+            proven.append({m for m, other in _OTHER_MARK.items() if (fits[m] & ~fits[other]).any()})
+        return proven
+
+    def _plain(self, position: int) -> pa.Array:
+        cells = self.sheet.cells[position].combine_chunks()
+        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+    def _text(self, position: int) -> pa.Array:
+        cells = self._plain(position)
+        try:
+            return pc.utf8_trim_whitespace(cells.cast(pa.string()))
+        except pa.ArrowException:
+            raise InputError(
+                f"Column {self.sheet.layout[position]!r} of {self.sheet.where} holds {cells.type}, "
+                "which is neither numbers nor text. Name it in data.drop."
+            ) from None
+
+    def _error(self, position: int, row: int, fault: str) -> InputError:
+        cell = self.sheet.cells[position][row].as_py()
+        name = self.sheet.layout[position]
+        return InputError(f"{self.sheet.place(row)}: {cell!r} in column {name!r} {fault}")
+
+
+def _as_category(value: Label) -> str:
+    text = unicodedata.normalize("NFKC", str(value))
+    # Case is noise in "Male" and "male", but in short codes such as "Aa" it has a meaning.
+    return text.casefold() if len(text) > 2 else text
+
+
+def _is_numeric(cells: pa.Array) -> bool:
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    return any(is_kind(cells.type) for is_kind in kinds)
+
+
+def _bare(cells: pa.Array) -> pa.Array:
+    """Cells without currency and per cent signs, and with "-" for "−" and accountants' brackets."""
+    cells = pc.replace_substring_regex(cells, f"[{_SPACES}]*[$€£¥%][{_SPACES}]*", "")
+    return pc.replace_substring_regex(cells, r"^(?:−(.*)|\((.*)\))$", r"-\1\2")
+
+
+def _matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return _mask(pc.match_substring_regex(cells, pattern))
+
+
+def _mask(flags: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(flags, dtype=bool)

@@ -1,0 +1,124 @@
+"""From a sheet to labelled rows: which column is what, and which are of no use."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedens.data.coded import Coded, as_name
+from fedens.data.records import Records, Source
+from fedens.data.settings import ColumnKey, DataSettings, Label
+from fedens.data.tabular.cells import Cells
+from fedens.data.tabular.columns import Column, Table, find_column, is_missing, key_of
+from fedens.data.tabular.sheets import Sheet, read_sheet
+from fedens.data.wording import counted, listed
+from fedens.errors import InputError
+
+_LABEL_NAMES = ("label", "labels", "target", "class", "y")
+_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|unnamed: 0|__index_level_\d+__)|.*[a-z]I[dD]")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_LEAST_COUNTER_ROWS = 10
+_NO_CLIENT = "(missing)"
+
+
+def read_table(path: Path, data: DataSettings) -> Source:
+    keys = (data.label, data.client, *data.drop, *(data.columns or ()), *_LABEL_NAMES)
+    expected = [key for key in keys if isinstance(key, str)]
+    return from_sheet(read_sheet(path, data, expected), data)
+
+
+def from_sheet(sheet: Sheet, data: DataSettings) -> Source:
+    layout = sheet.layout
+
+    def find(key: ColumnKey, setting: str) -> str:
+        return find_column(key, layout, f"data.{setting}", sheet.where)
+
+    label = label_column(layout, data, sheet.where)
+    client = None if data.client is None else find(data.client, "client")
+    dropped, categorical, numeric = (
+        {find(key, setting) for key in getattr(data, setting)}
+        for setting in ("drop", "categorical", "numeric")
+    )
+    missing = {find(key, "missing"): values for key, values in data.missing.items()}
+    notes = [*sheet.notes, *[f"Column {label!r} is the label, by its name."] * (data.label is None)]
+
+    labels = Cells(sheet, data.decimal).labels(layout.index(label), missing.get(label, ()))
+    kept = np.flatnonzero(labels.codes >= 0)
+    unlabelled = len(labels) - len(kept)
+    if len(kept) == 0:
+        raise InputError(f"Column {label!r} of {sheet.where} is empty. Check data.label.")
+    if unlabelled:
+        first = sheet.place(int(labels.codes.argmin()))
+        notes.append(f"Left out for want of a label: {counted(unlabelled, 'row')}, from {first}.")
+        lines = np.asarray(sheet.lines)[kept].tolist()
+        sheet = replace(sheet, cells=[cells.take(kept) for cells in sheet.cells], lines=lines)
+    _refuse_footer(sheet)
+
+    cells, ignored = Cells(sheet, data.decimal), {}
+    columns: dict[str, Column] = {}
+    for position, name in enumerate(layout):
+        if name in (label, client):
+            continue
+        absent: list[Label] = missing.get(name, [])
+        if name in dropped:
+            ignored[name] = "data.drop names it"
+        elif name in categorical:
+            columns[name] = cells.categories(position, absent)
+        elif name not in numeric and _IDENTIFIER.fullmatch(name):
+            ignored[name] = "it is named as an identifier (data.numeric or .categorical keeps it)"
+        else:
+            columns[name] = cells.column(position, absent, numeric=name in numeric)
+            unnamed = position == 0 and not sheet.names[0] and any(sheet.names)
+            if name not in numeric and _numbers_rows(columns[name], unnamed):
+                del columns[name]
+                ignored[name] = "it only numbers the rows (data.numeric keeps it)"
+
+    clients = None
+    if client is not None:
+        clients = cells.values(layout.index(client), lambda value: as_name(value) or None)
+        if nameless := int(is_missing(clients).sum()):
+            notes.append(f"Client {_NO_CLIENT!r} holds {counted(nameless, 'row')} with no client.")
+            codes = np.where(clients.codes < 0, len(clients.values), clients.codes)
+            clients = Coded(codes.astype(np.int32), (*clients.values, _NO_CLIENT)).map(str)
+    table = Table(columns, len(kept), tuple(layout), label, ignored)
+    return Source(Records(table, labels[kept]), clients, None, tuple(notes), unlabelled)
+
+
+def label_column(names: list[str], data: DataSettings, where: str) -> str:
+    """The column that data.label names, or else the only one that is plainly named a label."""
+    if data.label is not None:
+        return find_column(data.label, names, "data.label", where)
+    keys = {key_of(name): name for name in names}
+    # Beside an x, a y may well be a coordinate.
+    plain = [keys[key] for key in _LABEL_NAMES if key in keys and (key != "y" or "x" not in keys)]
+    if len(plain) != 1:
+        raise InputError(
+            f"Which column of {where} is the label? Set data.label (--label) to one of "
+            f"{listed(names, 60)}, or to a position from 0 to {len(names) - 1}."
+        )
+    return plain[0]
+
+
+def _numbers_rows(column: Column, unnamed: bool) -> bool:
+    """Whether `column` counts the rows. If they are sorted by class, it would leak the label."""
+    if isinstance(column, Coded) or not (column == np.round(column)).all():
+        return False
+    steps = np.diff(np.sort(column))
+    # An unnamed first column is the index that pandas and R write, perhaps of a few chosen rows.
+    consecutive = len(column) >= _LEAST_COUNTER_ROWS and (steps == 1).mean() > 0.9
+    return bool((steps > 0).all() and (unnamed or consecutive))
+
+
+def _refuse_footer(sheet: Sheet) -> None:
+    """A last row of totals, or a remark in the label's column, must not become a class."""
+    last = [(cells, cells[-1].as_py()) for cells in sheet.cells]
+    filled = [(cells, value) for cells, value in last if value not in (None, "")]
+    cells, first = filled[0]
+    is_remark = len(filled) == 1 and len(last) > 2
+    is_suspect = isinstance(first, str) and (is_remark or _TOTAL.fullmatch(first))
+    if is_suspect and cells.to_pylist().count(first) == 1:
+        raise InputError(
+            f"{sheet.place(len(sheet.lines) - 1)} begins with {first!r} and looks like a footer "
+            "rather than data. Remove it."
+        )

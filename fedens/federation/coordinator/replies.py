@@ -1,0 +1,51 @@
+"""Checking the updates that come from other people's machines."""
+
+import logging
+from collections import Counter
+
+from fedens.data.rows import Indices
+from fedens.federation.coordinator.roster import Roster
+from fedens.federation.learner import Learner
+from fedens.message import Message
+from fedens.strategies.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+def sound_replies(
+    replies: dict[int, Message], asked: dict[int, Indices], roster: Roster, learner: Learner
+) -> dict[int, Message]:
+    """`replies` by worker, less those that cannot be right for the clients that were `asked`."""
+    faults = {w: _fault(reply, asked[w], roster, learner) for w, reply in replies.items()}
+    forms = {worker: _form(reply) for worker, reply in replies.items() if not faults[worker]}
+    # Only the strategy knows what its clients report, so the majority stands for it.
+    usual = Counter(forms.values()).most_common(1)
+    for worker, form in forms.items():
+        if form != usual[0][0]:
+            faults[worker] = "its arrays differ in name or shape from the others'"
+    for worker, fault in faults.items():
+        if fault:
+            log.warning(f"Dropped the reply of {roster.describe(asked[worker])}: {fault}.")
+    return {worker: reply for worker, reply in replies.items() if not faults[worker]}
+
+
+def _form(reply: Message) -> frozenset[object]:
+    return frozenset(
+        (name, array.dtype, array.shape[1:] if name.startswith("rows/") else array.shape)
+        for name, array in reply.arrays.items()
+    )
+
+
+def _fault(reply: Message, ids: Indices, roster: Roster, learner: Learner) -> str | None:
+    sums = Tally.from_arrays(reply.arrays).sums
+    weight = learner.controller.weights(roster.rows["train"][ids]).sum()
+    if "delta" not in sums or sums["delta"].shape != learner.params.shape:
+        return "its update does not have the model's shape"
+    if not all(array.isfinite().all() for array in reply.arrays.values()):
+        return "it holds values that are not finite"
+    named = reply.arrays.get("rows/client")
+    if named is not None and named.tolist() != sorted(ids.tolist()):
+        return "it speaks for other clients than those that were asked"
+    if "weight" not in sums or sums["weight"].ndim or not 0 < sums["weight"] <= weight:
+        return f"it claims another weight than the {weight:g} of its rows"
+    return None

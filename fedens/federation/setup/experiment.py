@@ -1,0 +1,80 @@
+"""All the settings of a run."""
+
+import os
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedens.data import DataSettings, PartitionSettings
+from fedens.federation.privacy.settings import PrivacySettings
+from fedens.federation.schedules.settings import ScheduleSettings
+from fedens.federation.setup.system import EffortSettings, SystemSettings
+from fedens.models.settings import ModelSettings
+from fedens.settings import Section
+from fedens.strategies.compression import CompressionSettings
+from fedens.strategies.faults import FaultSettings
+from fedens.strategies.robust import ReducerSettings
+from fedens.strategies.trigger import TriggerSettings
+from fedens.training.settings import LocalSettings
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class EvaluationSettings(Section):
+    every: int = Field(default=1, ge=0)  # 0: after the last round only
+    patience: int = Field(default=0, ge=0)  # evaluations without a lower validation loss; 0: off
+    test_set: Literal["source", "clients"] = "source"  # "clients": even if the source has its own
+
+
+class OutputSettings(Section):
+    checkpoint_every: int | None = Field(default=None, ge=1)  # rounds; by default set by time
+    report: bool = True
+    tensorboard: bool = False
+
+
+class RuntimeSettings(Section):
+    backend: Literal["local", "ray", "flower"] = "local"
+    workers: int | None = Field(default=None, ge=1, le=4096)  # by default one for each core
+    address: str | None = None
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    trainer: Literal["auto", "loop", "cohort", "fused"] = "auto"
+    memory_mb: int = Field(default=1024, ge=1)  # for a worker's cohorts, and again for its state
+    deadline: float = Field(default=600.0, gt=0)  # seconds that a remote worker may take to reply
+    quorum: float = Field(default=0.5, gt=0, le=1)  # share of a round's nodes that must reply
+
+
+class Experiment(Section):
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    rounds: int = Field(default=50, ge=1, le=10**7)
+    # What came from Python as an object, and so must be passed again to repeat or resume the run.
+    given: tuple[Literal["data", "model", "strategy"], ...] | None = None
+    data: DataSettings = Field(default_factory=DataSettings)
+    partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    local: LocalSettings = Field(default_factory=LocalSettings)
+    strategy: dict[str, Any] = Field(default_factory=dict)  # the named strategy checks its keys
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    # Each of these parts is off until its table is given.
+    system: SystemSettings | None = None
+    effort: EffortSettings | None = None
+    faults: FaultSettings | None = None
+    trigger: TriggerSettings | None = None
+    compression: CompressionSettings | None = None
+    privacy: PrivacySettings | None = None
+    reducer: ReducerSettings | None = None
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    output: OutputSettings = Field(default_factory=OutputSettings)
+    runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
+    compare: dict[str, dict[str, Any]] = Field(default_factory=dict)  # label → its overrides
+
+    @property
+    def hides_scores(self) -> bool:
+        """Whether the clients' held-out rows are private too."""
+        return self.privacy is not None and "scores" not in self.privacy.public
+
+    def tables(self) -> dict[str, Any]:
+        """The settings as TOML holds them."""
+        tables = self.model_dump(mode="json", exclude_none=True)
+        return {key: value for key, value in tables.items() if value != {}}

@@ -1,0 +1,123 @@
+"""An experiment together with the code that it names: all that a worker needs but data."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from fedens.data import Population, load
+from fedens.errors import InputError
+from fedens.federation.setup.combinations import combined, implied_strategy
+from fedens.federation.setup.config import (
+    DEFAULT_STRATEGY,
+    Tables,
+    flattened,
+    override,
+    validate,
+    with_code_paths,
+)
+from fedens.federation.setup.experiment import Experiment
+from fedens.strategies.catalogue import find_strategy, name_of
+from fedens.strategies.parts import Strategy
+from fedens.usercode import module_file
+
+ModelSource = nn.Module | Callable[..., nn.Module]
+
+# These say where and for how long a run goes on, and may change when it is resumed.
+_FREE_SETTINGS = {"rounds", "runtime", "output", "compare"}
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    code: dict[Path, bytes] = field(default_factory=dict)  # the user's files, as first read
+    given_model: ModelSource | None = None
+    given_strategy: Strategy | None = None
+
+    @classmethod
+    def of(
+        cls, tables: Tables, model: ModelSource | None = None, strategy: Strategy | None = None
+    ) -> Self:
+        """Check `tables`, and fill in the strategy's defaults."""
+        experiment = validate(Experiment, tables)
+        name = name_of(strategy) if strategy else experiment.strategy.get("name", DEFAULT_STRATEGY)
+        asked = {"name": name} if strategy else implied_strategy(experiment, name)
+        settings = strategy or _strategy_of(asked)
+        table = {"name": asked["name"], **settings.model_dump(mode="json", exclude_none=True)}
+        local = experiment.local.model_dump(exclude_unset=True) | settings.local_settings()
+        local_settings = validate(type(experiment.local), local, "local")
+        experiment = experiment.model_copy(update={"strategy": table, "local": local_settings})
+        experiment = combined(experiment, settings)
+
+        code: dict[Path, bytes] = {}
+
+        def read(file: Path) -> Path:
+            if not file.is_file():
+                raise InputError(f"There is no file {file}. Check the path in the settings.")
+            code[file] = file.read_bytes()
+            return file
+
+        with_code_paths(experiment.tables() | {"compare": {}}, read)
+        return cls(experiment, code, model, strategy)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.given_strategy or _strategy_of(self.experiment.strategy)
+
+    def population(self, given: Any = None) -> Population:
+        """The clients of a simulation. `given` is a source in memory, or an earlier result."""
+        if isinstance(given, Population):
+            return given
+        experiment = self.experiment
+        population = load(experiment.data, experiment.partition, experiment.seed, given)
+        if not self.strategy.is_personal and experiment.evaluation.test_set == "source":
+            return population
+        # A source's test set belongs to no client, so each holds out rows of its own instead.
+        return replace(population, source=replace(population.source, test=None))
+
+    def with_settings(self, overrides: Tables) -> Self:
+        tables = override(self.experiment.tables(), overrides)
+        return replace(self, experiment=validate(Experiment, tables))
+
+    def with_code_in(self, folder: Path) -> Self:
+        """Write the user's files to `folder`, and name those copies."""
+        copies: dict[Path, Path] = {}
+        for index, (file, source) in enumerate(self.code.items()):
+            taken = folder / file.name in copies.values()
+            copies[file] = folder / (f"{index}_{file.name}" if taken else file.name)
+            folder.mkdir(exist_ok=True)
+            copies[file].write_bytes(source)
+        tables = with_code_paths(self.experiment.tables(), lambda file: copies.get(file, file))
+        code = {copies[file]: source for file, source in self.code.items()}
+        return replace(self, experiment=validate(Experiment, tables), code=code)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings and code that decide the result, by dotted key. Paths do not."""
+        tables = self.experiment.model_dump(mode="json", exclude=_FREE_SETTINGS)
+        del tables["data"]["source"]  # the data's fingerprint stands for it
+        tables = with_code_paths(tables, lambda file: Path(_digest(self.code[file]) + ".py"))
+        # Without this, a part that was off would leave no key behind to differ in once it is on.
+        parts = {name: "on" for name, table in tables.items() if isinstance(table, dict)}
+        identity = parts | flattened(tables)
+        modules = {
+            key: module_file(value)
+            for key, value in identity.items()
+            if key.startswith(("model.", "strategy."))
+        }
+        return identity | {
+            f"the code of {key}": _digest(file.read_bytes())
+            for key, file in modules.items()
+            if file
+        }
+
+
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+def _strategy_of(table: Tables) -> Strategy:
+    settings = {key: value for key, value in table.items() if key != "name"}
+    return validate(find_strategy(str(table["name"])), settings, "strategy")

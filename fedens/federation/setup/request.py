@@ -1,0 +1,91 @@
+"""From a caller's arguments to a job: what the Python verbs and the command line share."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedens.data import DataSettings
+from fedens.errors import InputError
+from fedens.federation.setup.config import Tables, anchor, merged, nested, override, read_tables
+from fedens.federation.setup.job import Job, ModelSource
+from fedens.shorthand import SHORT_KEYS
+from fedens.strategies.catalogue import STRATEGIES, name_of
+from fedens.strategies.parts import Strategy
+
+Config = str | os.PathLike[str] | dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """Settings, and the objects that stand in for some of them."""
+
+    tables: Tables
+    data: Any = None
+    model: ModelSource | None = None
+    strategy: Strategy | None = None
+
+    @classmethod
+    def of(cls, config: Config, settings: dict[str, Any]) -> Self:
+        """`settings` override `config`. A key is a table, a dotted key or a short one.
+
+        Under the key "settings" come more of them, which need not be valid keyword names.
+        """
+        settings = dict(settings)
+        pairs = [*settings.pop("settings", {}).items(), *settings.items()]
+        if config is None or isinstance(config, dict):
+            tables = anchor(nested(config or {}), Path.cwd())
+        elif isinstance(config, str | os.PathLike):
+            tables = read_tables(Path(config).expanduser())
+        else:
+            raise InputError(
+                f"The first argument is an experiment file or a dict of settings, not a "
+                f"{type(config).__name__}. Pass data as data=..."
+            )
+        overrides, objects = [], {}
+        for key, value in pairs:
+            value = _as_settings(key, value)
+            if key in ("data", "model", "strategy") and _is_object(key, value):
+                objects[key] = value
+            elif value is not None:
+                is_table = isinstance(value, dict)
+                overrides.append(nested({key if is_table else SHORT_KEYS.get(key, key): value}))
+        combined = functools.reduce(merged, overrides, Tables())
+        return cls(override(tables, anchor(combined, Path.cwd())), **objects)
+
+    def job(self) -> Job:
+        given = [name for name in ("data", "model", "strategy") if getattr(self, name) is not None]
+        job = Job.of(self.tables, self.model, self.strategy)
+        if missing := [name for name in job.experiment.given or () if name not in given]:
+            raise InputError(
+                f"This experiment's {' and '.join(missing)} came from Python, and the folder holds "
+                f"no copy. Call it from Python with {', '.join(f'{n}=...' for n in missing)} again."
+            )
+        return job.with_settings({"given": given}) if given else job
+
+
+def _as_settings(key: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if key == "strategy" and isinstance(value, type) and issubclass(value, Strategy):
+        value = value()
+    if isinstance(value, Strategy) and name_of(value) in STRATEGIES:
+        return {"name": name_of(value), **value.model_dump(exclude_unset=True)}
+    return value
+
+
+def _is_object(key: str, value: Any) -> bool:
+    if value is None or isinstance(value, str):
+        return False
+    if key == "data" and isinstance(value, dict):
+        return "x" in value or not _are_data_settings(value)
+    if key == "strategy" and not isinstance(value, dict | Strategy):
+        raise InputError("strategy must be a name, a dict of settings or a fedens.Strategy.")
+    return not isinstance(value, dict)
+
+
+def _are_data_settings(table: dict[str, Any]) -> bool:
+    """As against rows by client. A table of single values counts even with every key misspelt."""
+    known = table.keys() & DataSettings.model_fields.keys()
+    return bool(known) or all(isinstance(value, str | int | float) for value in table.values())

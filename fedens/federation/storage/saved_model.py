@@ -1,0 +1,117 @@
+"""`model.safetensors`: the weights, with all that is needed to use them on new rows."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedens.data import Preprocessing
+from fedens.errors import InputError
+from fedens.federation.coordinator.server import Server
+from fedens.federation.setup.config import anchor, flattened, validate, with_code_paths
+from fedens.federation.setup.job import ModelSource
+from fedens.federation.storage.checkpoint import Candidate
+from fedens.federation.storage.folder import FORMAT_VERSION, RunFolder, check_format
+from fedens.federation.storage.personal_models import read_personal_model
+from fedens.message import Message, nest, unnest, unshared
+from fedens.models.catalogue import build_model
+from fedens.models.layout import Layout
+from fedens.models.settings import ModelSettings
+from fedens.usercode import is_reference
+
+_BLOCK_ROWS = 4096
+
+
+class TrainedModel(nn.Module):
+    """Maps unscaled inputs to logits, one for each of `classes`."""
+
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.scaler, self.network = preprocessing.scaler(), network
+        self.preprocessing, self.classes = preprocessing, preprocessing.classes
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(self.scaler(x))
+
+    def predict_proba(self, source: Any) -> NDArray[np.float32]:
+        """(rows, classes), for a file, a DataFrame or an array like the training data."""
+        if not self.classes:
+            raise InputError("This model is no classifier. Load it, and call it on a tensor.")
+        with torch.no_grad():
+            blocks = self.preprocessing.encode(source).split(_BLOCK_ROWS)
+            return torch.cat([self.network(x).softmax(dim=1) for x in blocks]).numpy()
+
+    def predict(self, source: Any) -> list[Any]:
+        """The likeliest label of each row, spelt as in the training data."""
+        return [self.classes[index] for index in self.predict_proba(source).argmax(axis=1)]
+
+
+def save_model(folder: RunFolder, server: Server, chosen: Candidate) -> None:
+    model = copy.deepcopy(server.learner.model)
+    Layout.of_parameters(model).write(model, chosen.params)
+    Layout.of_buffers(model).write(model, chosen.buffers)
+    agreed = server.preprocessing.to_message()
+    description = {
+        "format_version": FORMAT_VERSION,
+        "model": with_code_paths(server.experiment.tables()["model"], folder.relative),
+        "given_model": server.job.given_model is not None,
+        "preprocessing": agreed.info,
+    }
+    arrays = model.state_dict() | nest("preprocessing", agreed.arrays)
+    folder.write(
+        folder.model, safetensors.torch.save(unshared(arrays), {"fedens": json.dumps(description)})
+    )
+
+
+def load_model(
+    path: Path, model: ModelSource | str | None, trust_code: bool, client: str | None = None
+) -> TrainedModel:
+    folder = RunFolder(path.parent if path.is_file() else path)
+    file = path if path.is_file() else folder.model
+    folder.require_finished(file)
+    try:
+        with safetensors.safe_open(file, "pt") as stored:
+            description = json.loads((stored.metadata() or {})["fedens"])
+        arrays = safetensors.torch.load_file(file)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{file} is not a model that fedens saved ({error}). Name a run's folder."
+        ) from None
+    check_format(description["format_version"], file)
+
+    table = anchor({"model": description["model"]}, folder.path)["model"]
+    if isinstance(model, str):
+        table, model = table | {"field" if "field" in table else "name": model}, None
+        named = {"field" if "field" in table else "name"}
+    else:
+        named = {"name"} if model is not None else set()
+    if description["given_model"] and not named:
+        raise InputError(
+            "This model's module came from Python, and only its weights are stored. Pass the same "
+            "module as model=..., or name it with --model file.py:factory."
+        )
+    code = [v for k, v in flattened(table).items() if k not in named and is_reference(str(v))]
+    if code and not trust_code:
+        raise InputError(
+            f"Loading this model would run {' and '.join(code)}. Read that code, then allow it "
+            "with --trust-code or trust_code=True, or name your own copy with --model."
+        )
+
+    agreed = Message(unnest("preprocessing", arrays), description["preprocessing"])
+    preprocessing = Preprocessing.from_message(agreed)
+    network = build_model(validate(ModelSettings, table, "model"), preprocessing.task, 0, model)
+    try:
+        network.load_state_dict(
+            {n: a for n, a in arrays.items() if not n.startswith("preprocessing/")}
+        )
+    except RuntimeError as error:
+        raise InputError(f"{error}\nName the model that the run trained.") from None
+    if client is not None:
+        Layout.of_parameters(network).write(network, read_personal_model(folder, str(client)))
+    return TrainedModel(network, preprocessing).eval()

@@ -1,0 +1,74 @@
+"""A configured worker's clients."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from fedens.data.rows import Indices, Rows, Shard
+from fedens.errors import InputError
+from fedens.federation.learner import Learner
+from fedens.federation.setup.experiment import Experiment
+from fedens.federation.threads import Threads
+from fedens.federation.workers.store import StateStore
+from fedens.strategies.faults import with_flipped_labels
+
+# A round passes over a cohort's matrix of updates several times, so it should stay in cache.
+_CACHED_COHORT_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Site:
+    experiment: Experiment
+    learner: Learner
+    splits: dict[str, Rows]
+    ids: Indices  # the federation's numbers for these clients, ascending
+    store: StateStore
+    threads: Threads
+    cohort_limit: int  # clients
+
+    @classmethod
+    def of(
+        cls, experiment: Experiment, learner: Learner, shard: Shard, ids: Indices, threads: Threads
+    ) -> Self:
+        _keep_freed_pages()
+        memory = experiment.runtime.memory_mb * 2**20
+        store = StateStore(learner.controller.client_state(learner.params), len(ids), memory)
+        ensemble = learner.ensemble
+        visits = experiment.rounds * ensemble.clients_per_round * len(ids) // ensemble.clients
+        store.require_room(min(visits, 2 * len(ids)))
+
+        client_bytes = learner.trainer.client_bytes() + 2 * store.client_bytes
+        if client_bytes > memory:
+            raise InputError(
+                f"Training one client takes about {client_bytes >> 20} MB, and runtime.memory_mb "
+                f"is {memory >> 20}. Raise it, or lower local.batch_size or the model's size."
+            )
+        limit = memory // threads.count // client_bytes
+        if learner.device == "cpu":
+            limit = min(limit, _CACHED_COHORT_BYTES // learner.params.nbytes)
+        faults, task = experiment.faults, learner.task
+        if faults and faults.kind == "label-flip":
+            faulty = faults.faulty(ensemble.clients, experiment.seed)[ids]
+            shard = replace(
+                shard, train=with_flipped_labels(shard.train, faulty, *task.output_shape)
+            )
+        splits = {name: rows.to(learner.device) for name, rows in vars(shard).items()}
+        return cls(experiment, learner, splits, ids, store, threads, max(limit, 1))
+
+    def positions(self, ids: Tensor) -> Indices:
+        return np.searchsorted(self.ids, ids.numpy(force=True))
+
+    def sizes(self, split: str) -> Indices:
+        """Each client's rows in `split`: 0 where they are too few to be spoken for."""
+        sizes = np.diff(self.splits[split].offsets)
+        return np.where(sizes >= (self.experiment.data.min_count or 0), sizes, 0)
+
+
+def _keep_freed_pages() -> None:
+    """Stop glibc from returning each cohort's matrices to the system, and faulting them in again.
+
+    It keeps twice the largest block, under 32 MiB, that it has ever freed: see mallopt(3).
+    """
+    np.empty(31 * 2**20, dtype=np.uint8)

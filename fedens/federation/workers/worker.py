@@ -1,0 +1,86 @@
+"""A worker holds some clients' rows and state, and answers the server's calls."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from fedens.data import Preprocessing, RawShard, Shard
+from fedens.errors import InputError
+from fedens.federation.learner import Learner
+from fedens.federation.setup.job import Job
+from fedens.federation.threads import Threads
+from fedens.federation.workers.evaluation import evaluate_clients
+from fedens.federation.workers.local_round import train_clients
+from fedens.federation.workers.site import Site
+from fedens.message import Message, nest, unnest
+from fedens.strategies.references import Central
+
+
+class Worker:
+    """`call.info["verb"]` names the method that answers.
+
+    Every call also names, as "accepted", the last `train` call whose reply the server used. The
+    state that a call writes counts only once a later call names its "tag" so.
+    """
+
+    def __init__(self, job: Job, raw: RawShard, threads: int = 1) -> None:
+        self.job, self.raw, self.threads = job, raw, Threads(threads)
+        self._site: Site | None = None
+
+    def answer(self, call: Message) -> Message:
+        verbs: dict[str, Callable[[Message], Message]] = {
+            "hello": lambda _: Message(info={"names": list(self.raw.names)}),
+            "survey": lambda call: self.raw.answer(Message(call.arrays, call.info["question"])),
+            "configure": self._configure,
+            "train": lambda call: train_clients(self.site, call),
+            "evaluate": lambda call: evaluate_clients(self.site, call),
+            "export_state": self._export_state,
+            "import_state": self._import_state,
+        }
+        if self._site:
+            self._site.store.settle(call.info.get("accepted"))
+            call = call.to(self._site.learner.device)
+        return verbs[call.info["verb"]](call)
+
+    def close(self) -> None:
+        self.threads.close()
+
+    @property
+    def site(self) -> Site:
+        assert self._site, "the server configures a worker before it asks for any work"
+        return self._site
+
+    def _configure(self, call: Message) -> Message:
+        preprocessing = Preprocessing.from_message(
+            Message(unnest("preprocessing", call.arrays), call.info["preprocessing"])
+        )
+        learner = Learner.of(self.job, preprocessing.task, call.info["clients"])
+        shard, ids = self.raw.prepare(preprocessing), call.arrays["ids"].numpy(force=True)
+        if isinstance(self.job.strategy, Central):
+            shard = _pooled(shard, call.info["clients"])
+        self._site = site = Site.of(self.job.experiment, learner, shard, ids, self.threads)
+        sizes = {
+            split: torch.from_numpy(site.sizes(split)) for split in ("train", "validation", "test")
+        }
+        return Message(sizes)
+
+    def _export_state(self, call: Message) -> Message:
+        positions, state = self.site.store.export()
+        return Message(
+            {"client": torch.from_numpy(self.site.ids[positions]), **nest("state", state)}
+        )
+
+    def _import_state(self, call: Message) -> Message:
+        positions = self.site.positions(call.arrays["client"])
+        self.site.store.restore(positions, unnest("state", call.arrays))
+        return Message()
+
+
+def _pooled(shard: Shard, clients: int) -> Shard:
+    """All training rows go to the first client. Held-out rows stay where they are."""
+    offsets = shard.train.offsets.copy()
+    if len(offsets) <= clients:
+        raise InputError("central needs all rows in one process. Use --backend local.")
+    offsets[1:] = offsets[-1]
+    return replace(shard, train=replace(shard.train, offsets=offsets))
