@@ -62,9 +62,10 @@ def best_accuracy(split: str, seed: int, workers: int | None) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--splits", nargs="+", choices=FLOWER, default=list(FLOWER))
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     for seed in arguments.seeds:
-        for split, reference in FLOWER.items():
+        for split in arguments.splits:
             ours = best_accuracy(split, seed, arguments.workers)
-            print(f"{split}, seed {seed}: {ours:.2f}% (Flower: {reference:.2f}%)", flush=True)
+            print(f"{split}, seed {seed}: {ours:.2f}% (Flower: {FLOWER[split]:.2f}%)", flush=True)
