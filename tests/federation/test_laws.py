@@ -190,8 +190,20 @@ def test_a_turnpike_model_exits_early_without_losing_validation_accuracy(run):
 def test_clients_fit_a_vector_field_to_their_trajectories(run):
     finished = run(
         data={"source": "pendulum", "rows": 120, "times": 5, "duration": 1},
-        model={"horizon": 1, "steps": 1},
+        model={"steps": 1},
         clients=4,
         rounds=25,
     )
     assert finished.summary["test_loss"] < 0.1 * finished.metrics[0]["test_loss"]
+
+
+def test_the_true_field_already_fits_its_trajectories(run, tmp_path):
+    physics = tmp_path / "physics.py"
+    physics.write_text("import torch\nf = lambda t, x: torch.stack([x[:, 1], -x[:, 0].sin()], 1)")
+    finished = run(
+        data={"source": "pendulum", "rows": 40, "duration": 3},
+        model={"known_field": f"{physics}:f"},
+        clients=2,
+        rounds=1,
+    )
+    assert finished.metrics[0]["train_loss"] < 1e-6

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fedens.data import SOURCES, Preprocessing
+from fedens.data.settings import SYSTEMS
 from fedens.errors import InputError
 from fedens.federation.setup.config import Settings
 from fedens.federation.setup.experiment import Experiment
@@ -46,6 +47,8 @@ def combined(experiment: Experiment, strategy: Strategy) -> Experiment:
     if schedule.graph in ("random", "changing"):
         schedule = _with_defaults(schedule, degree=_DEFAULT_DEGREE)
     changes: dict[str, Any] = {"schedule": schedule}
+    if experiment.data.source in SYSTEMS:
+        changes["model"] = _with_defaults(experiment.model, horizon=experiment.data.duration)
     if schedule.name == "async":
         changes["system"] = experiment.system or SystemSettings()
     if privacy := experiment.privacy:
