@@ -9,7 +9,7 @@ from statistics import mean
 import fedens
 from fedens.analysis.report.formats import as_markdown
 from fedens.analysis.tables import Table, tables_of
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 compared = fedens.compare(
     Path(__file__).with_suffix(".toml"),

@@ -19,7 +19,7 @@ from fedens.analysis.comparison import Comparison
 from fedens.analysis.report.formats import as_markdown
 from fedens.analysis.statistics import estimate, paired
 from fedens.analysis.tables import Table
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 HERE = Path(__file__).parent
 TARGETS = (0.84, 0.86)

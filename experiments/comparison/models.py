@@ -8,7 +8,7 @@ from pathlib import Path
 import fedens
 from fedens.analysis.report.formats import as_markdown
 from fedens.analysis.tables import Table, tables_of
-from fedens.federation.folder import RunFolder
+from fedens.federation.storage.folder import RunFolder
 
 FEDERATIONS = {
     "digits": {"seed": 100},

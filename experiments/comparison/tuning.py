@@ -13,8 +13,8 @@ import tomli_w
 from fedens.analysis.compare import TUNING_SEED
 from fedens.analysis.tune import tune
 from fedens.analysis.variants import Variant
-from fedens.federation.config import nested
-from fedens.federation.request import Request
+from fedens.federation.setup.config import nested
+from fedens.federation.setup.request import Request
 
 HERE = Path(__file__).parent
 TRIALS = 64
