@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/fedens run
 
 test: .venv/.installed-dev
-	tests/isolated $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 tests/isolated $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

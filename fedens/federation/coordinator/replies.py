@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 
+import numpy as np
+
 from fedens.data.rows import Indices
 from fedens.federation.coordinator.roster import Roster
 from fedens.federation.learner import Learner
@@ -37,15 +39,22 @@ def _form(reply: Message) -> frozenset[object]:
 
 
 def _fault(reply: Message, ids: Indices, roster: Roster, learner: Learner) -> str | None:
-    sums = Tally.from_arrays(reply.arrays).sums
-    weight = learner.controller.weights(roster.rows["train"][ids]).sum()
+    tally, ids = Tally.from_arrays(reply.arrays), np.sort(ids)
+    weights = learner.controller.weights(roster.rows["train"][ids])
+    sums, rows, weight = tally.sums, tally.rows, weights.sum()
     if "delta" not in sums or sums["delta"].shape != learner.params.shape:
         return "its update does not have the model's shape"
     if not all(array.isfinite().all() for array in reply.arrays.values()):
         return "it holds values that are not finite"
-    named = reply.arrays.get("rows/client")
-    if named is not None and named.tolist() != sorted(ids.tolist()):
+    if rows and not (
+        np.array_equal(rows.get("client", ()), ids)
+        and all(own.shape[:1] == ids.shape for own in rows.values())
+    ):
         return "it speaks for other clients than those that were asked"
+    if "weight" in rows and not np.array_equal(
+        rows["weight"], weights * (rows["weight"] != 0).numpy()
+    ):
+        return "it gives a client another weight than that of its rows"
     if "weight" not in sums or sums["weight"].ndim or not 0 < sums["weight"] <= weight:
         return f"it claims another weight than the {weight:g} of its rows"
     return None
