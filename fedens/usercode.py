@@ -3,11 +3,14 @@
 import hashlib
 import importlib
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fedens.errors import InputError, unknown
+
+_MODULE_PREFIX = "fedens_user_"
 
 
 def is_reference(name: str) -> bool:
@@ -40,7 +43,7 @@ def load_reference(reference: str) -> Any:
     except Exception as error:
         raise InputError(
             f"{reference}: importing {location} failed with {type(error).__name__}: {error}. "
-            "Check that Python can import it by itself."
+            "Check that Python can import it by itself, with no file beside it."
         ) from error
     if not hasattr(module, name):
         defined = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
@@ -48,10 +51,21 @@ def load_reference(reference: str) -> Any:
     return getattr(module, name)
 
 
+def fault_in_users_file(error: Exception) -> InputError | None:
+    """`error` in a line, if it came out of a file that the user named."""
+    for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+        if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX):
+            place = f"{Path(frame.f_code.co_filename).name}, line {line}, in {frame.f_code.co_name}"
+            return InputError(
+                f"{place}: {type(error).__name__}: {error}. Fix the code, and start a new run."
+            )
+    return None
+
+
 def _import_file(file: Path) -> ModuleType:
     # Naming the module by its content reloads an edited file, and gives every copy one name.
     source = file.read_bytes()
-    name = f"fedens_user_{hashlib.sha256(source).hexdigest()[:16]}"
+    name = f"{_MODULE_PREFIX}{hashlib.sha256(source).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file.absolute())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fedens.cli import audit, compare, deploy, describe, predict, report, split, stability, train
 from fedens.errors import InputError, RunError
+from fedens.usercode import fault_in_users_file
 
 COMMANDS = (train, compare, predict, report, stability, audit, split, deploy, describe)
 
@@ -33,6 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         print(f"fedens: Interrupted. {interruption}", file=sys.stderr)
         return 130
+    except Exception as error:
+        if not (fault := fault_in_users_file(error)):
+            raise
+        print(f"fedens: {fault}", file=sys.stderr)
+        return 2
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

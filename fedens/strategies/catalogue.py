@@ -60,7 +60,7 @@ def find_strategy(name: str) -> type[Strategy]:
     """A built-in strategy, or the user's own, named as `file.py:Name` or `package.module:Name`."""
     if not is_reference(name):
         if name not in STRATEGIES:
-            raise unknown("strategy", name, STRATEGIES)
+            raise unknown("strategy", name, (*STRATEGIES, "file.py:Name"))
         return STRATEGIES[name]
     found = load_reference(name)
     if not (isinstance(found, type) and issubclass(found, Strategy)):

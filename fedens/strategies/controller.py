@@ -127,6 +127,11 @@ class Controller:
                 "A server rule's step must return a dict of tensors, so that its state can be "
                 "checkpointed. Wrap numbers in torch.tensor()."
             )
+        if "model" in changed and changed["model"].shape != state["model"].shape:
+            raise InputError(
+                f"A server rule's step gave a model of shape {tuple(changed['model'].shape)}. "
+                f"Return one flat vector, of shape {tuple(state['model'].shape)}."
+            )
         return state | changed
 
 

@@ -221,3 +221,25 @@ def test_tensorboard_receives_every_round(run):
     finished = run(rounds=3, output={"tensorboard": True})
     events = EventAccumulator(str(finished.folder / "tensorboard")).Reload().Scalars("train_loss")
     assert [e.value for e in events] == pytest.approx([m["train_loss"] for m in finished.metrics])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("state['modle']", "mine.py, line 5, in step: KeyError"),
+        ("state['model'][:3]", "shape (3,)"),
+    ],
+)
+def test_a_fault_in_the_users_strategy_is_named(command, tmp_path, model, message):
+    (tmp_path / "mine.py").write_text(
+        "import fedens\n\n"
+        "class Rule(fedens.ServerRule):\n"
+        "    def step(self, state, aggregate):\n"
+        f"        return {{'model': {model}}}\n\n"
+        "class Mine(fedens.Strategy):\n"
+        "    def server_rule(self, ensemble):\n"
+        "        return Rule()\n"
+    )
+    status, _, err = command("run", *QUICK, "--strategy", "mine.py:Mine")
+    assert status == 2
+    assert message in err

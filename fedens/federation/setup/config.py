@@ -37,7 +37,8 @@ def read_tables(path: Path) -> Tables:
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Write each setting as key = value, with text in "
-            "straight quotes, decimals with a point, and forward slashes in paths."
+            "straight quotes, decimals with a point, and forward slashes in paths. If this is "
+            "your data, name it with --data."
         ) from None
     return anchor(tables, path.parent.absolute())
 
