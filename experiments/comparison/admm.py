@@ -13,7 +13,11 @@ from fedens.federation.storage.folder import RunFolder
 
 compared = fedens.compare(
     Path(__file__).with_suffix(".toml"),
-    strategies="fedadmm,fedadmm-insa",
+    strategies={
+        "fedadmm": "fedadmm",
+        "fedadmm-insa": "fedadmm-insa",
+        "fedadmm-insa, convexity 1": {"name": "fedadmm-insa", "convexity": 1},
+    },
     sweep={"strategy.penalty": [10, 1, 0.1]},
     out="runs/admm",
 )
