@@ -12,10 +12,13 @@ from fedens.federation.learner import Learner
 from fedens.federation.setup.experiment import Experiment
 from fedens.federation.threads import Threads
 from fedens.federation.workers.store import StateStore
+from fedens.models.tableaus import TABLEAUS
 from fedens.strategies.faults import with_flipped_labels
 
 # A round passes over a cohort's matrix of updates several times, so it should stay in cache.
 _CACHED_COHORT_BYTES = 2**22
+_FEWEST_CLIENTS = 8  # below which a cohort's float64 sums cost more than the cache saves
+_INTERPRETED_PRODUCT = 2**20  # multiplications; a smaller product takes less time than its call
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,11 @@ class Site:
                 f"Training one client takes about {client_bytes >> 20} MB, and runtime.memory_mb "
                 f"is {memory >> 20}. Raise it, or lower local.batch_size or the model's size."
             )
+        if _holds_the_interpreter(experiment, learner):
+            threads = Threads(1)
         limit = memory // threads.count // client_bytes
         if learner.device == "cpu":
-            limit = min(limit, _CACHED_COHORT_BYTES // learner.params.nbytes)
+            limit = min(limit, max(_CACHED_COHORT_BYTES // learner.params.nbytes, _FEWEST_CLIENTS))
         faults, task = experiment.faults, learner.task
         if faults and faults.kind == "label-flip":
             faulty = faults.faulty(ensemble.clients, experiment.seed)[ids]
@@ -64,6 +69,14 @@ class Site:
         """Each client's rows in `split`: 0 where they are too few to be spoken for."""
         sizes = np.diff(self.splits[split].offsets)
         return np.where(sizes >= (self.experiment.data.min_count or 0), sizes, 0)
+
+
+def _holds_the_interpreter(experiment: Experiment, learner: Learner) -> bool:
+    """A small field in torchdiffeq is all Python, and a second thread only fights for the lock."""
+    model = experiment.model
+    is_small = model.dim * model.width * experiment.local.batch_size < _INTERPRETED_PRODUCT
+    in_torchdiffeq = model.solver not in TABLEAUS or model.adjoint
+    return learner.device == "cpu" and is_small and in_torchdiffeq and model.encoder == "linear"
 
 
 def _keep_freed_pages() -> None:
