@@ -14,9 +14,9 @@ from typing import Any, get_args
 
 from fedens import data as sources
 from fedens.analysis.audit import Audit, audit_client
-from fedens.analysis.comparison import Comparison
+from fedens.analysis.comparing.comparison import Comparison
+from fedens.analysis.comparing.variants import Choices
 from fedens.analysis.stability import Stability, analyse
-from fedens.analysis.variants import Choices
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.setup.config import validate
 from fedens.federation.setup.experiment import Experiment, RuntimeSettings
@@ -117,7 +117,7 @@ def compare(
     The first is the baseline. `sweep` gives values by dotted key, and `target` a test accuracy.
     Runs that an earlier comparison left in `out` are reused if nothing about them has changed.
     """
-    from fedens.analysis.compare import compare  # which imports SciPy
+    from fedens.analysis.comparing.compare import compare  # which imports SciPy
 
     request = Request.of(config, settings)
     folder = RunFolder(Path(out) if out else new_folder("compare")).path

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 import fedens
+from fedens.analysis.comparing.tables import Table
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.tables import Table
 
 TARGET = 0.86
 SWITCHES = {

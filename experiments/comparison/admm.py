@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import mean
 
 import fedens
+from fedens.analysis.comparing.tables import Table, tables_of
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.tables import Table, tables_of
 from fedens.federation.storage.folder import RunFolder
 
 compared = fedens.compare(

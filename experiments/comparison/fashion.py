@@ -15,10 +15,10 @@ import numpy as np
 
 import fedens
 from fedens.analysis.charts import MUTED, Chart, colour, label_logarithmic
-from fedens.analysis.comparison import Comparison
+from fedens.analysis.comparing.comparison import Comparison
+from fedens.analysis.comparing.statistics import estimate, paired
+from fedens.analysis.comparing.tables import Table
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.statistics import estimate, paired
-from fedens.analysis.tables import Table
 from fedens.federation.storage.folder import RunFolder
 
 HERE = Path(__file__).parent

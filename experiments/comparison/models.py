@@ -6,8 +6,8 @@ python experiments/comparison/models.py
 from pathlib import Path
 
 import fedens
+from fedens.analysis.comparing.tables import Table, tables_of
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.tables import Table, tables_of
 from fedens.federation.storage.folder import RunFolder
 
 FEDERATIONS = {

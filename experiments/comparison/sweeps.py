@@ -4,8 +4,8 @@ python experiments/comparison/sweeps.py
 """
 
 import fedens
+from fedens.analysis.comparing.tables import Table, tables_of
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.tables import Table, tables_of
 
 STRATEGIES = ("fedavg", "scaffold", "fedadam", "fedacg", "fedmuon", "consensus", "central")
 SWEEPS = {

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import tomli_w
 
-from fedens.analysis.compare import TUNING_SEED
-from fedens.analysis.tune import tune
-from fedens.analysis.variants import Variant
+from fedens.analysis.comparing.compare import TUNING_SEED
+from fedens.analysis.comparing.tune import tune
+from fedens.analysis.comparing.variants import Variant
 from fedens.federation.setup.config import nested
 from fedens.federation.setup.request import Request
 

@@ -8,9 +8,9 @@ python experiments/comparison/untuned.py
 from sklearn.datasets import load_breast_cancer
 
 import fedens
+from fedens.analysis.comparing.statistics import paired
+from fedens.analysis.comparing.tables import Table
 from fedens.analysis.report.formats import as_markdown
-from fedens.analysis.statistics import paired
-from fedens.analysis.tables import Table
 
 RATES = (0.03, 0.1, 0.3, 1.0)  # for a round, divided among its epochs
 FASHION = {"data.source": "fashion-mnist", "evaluation.every": 10}

@@ -73,8 +73,8 @@ def _show(result: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from fedens.analysis.comparison import Comparison
-    from fedens.analysis.tables import tables_of
+    from fedens.analysis.comparing.comparison import Comparison
+    from fedens.analysis.comparing.tables import tables_of
 
     folder = result.pop("folder")
     width = None if sys.stdout.isatty() else 200

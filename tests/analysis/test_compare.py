@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import fedens
-from fedens.analysis.comparison import Comparison
-from fedens.analysis.tables import tables_of
+from fedens.analysis.comparing.comparison import Comparison
+from fedens.analysis.comparing.tables import tables_of
 from fedens.cli import main
 from fedens.federation.storage.folder import RunFolder
 

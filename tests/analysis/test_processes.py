@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from fedens import RunError
-from fedens.analysis.processes import Processes
+from fedens.analysis.comparing.processes import Processes
 
 PARENT = """
 import os, time
-from fedens.analysis.processes import Processes
+from fedens.analysis.comparing.processes import Processes
 
 def work():
     print(os.getpid(), flush=True)

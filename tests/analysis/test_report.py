@@ -20,12 +20,12 @@ from PIL import Image
 
 import fedens
 from fedens.analysis.charts import Chart
+from fedens.analysis.comparing.tables import Table
 from fedens.analysis.report import write_report
 from fedens.analysis.report.comparison_page import comparison_page
 from fedens.analysis.report.curves import MOST_POINTS, band
 from fedens.analysis.report.formats import as_csv, as_latex, as_markdown
 from fedens.analysis.report.run_page import run_page
-from fedens.analysis.tables import Table
 from fedens.cli import main
 from fedens.federation.storage.folder import RunFolder
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedens.analysis.statistics import differences, estimate, holm, paired
+from fedens.analysis.comparing.statistics import differences, estimate, holm, paired
 
 FIRST, SECOND = [0.91, 0.95, 0.89, 0.97, 0.93], [0.90, 0.93, 0.885, 0.95, 0.925]
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fedens
-from fedens.analysis.space import search_space
-from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
-from fedens.analysis.tune import objective, tune
-from fedens.analysis.variants import Variant, variants_of
+from fedens.analysis.comparing.space import search_space
+from fedens.analysis.comparing.trial import Point, TuningShard, serving, validation_curve
+from fedens.analysis.comparing.tune import objective, tune
+from fedens.analysis.comparing.variants import Variant, variants_of
 from fedens.data import Task
 from fedens.federation.setup.request import Request
 from fedens.strategies.catalogue import STRATEGIES

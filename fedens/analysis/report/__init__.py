@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedens.analysis.comparison import FILE_NAME as COMPARISON_FILE
+from fedens.analysis.comparing.comparison import FILE_NAME as COMPARISON_FILE
 from fedens.analysis.report.comparison_page import comparison_page
 from fedens.analysis.report.formats import TABLE_FORMATS
 from fedens.analysis.report.run_page import run_page

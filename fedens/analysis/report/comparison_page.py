@@ -8,7 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedens.analysis.charts import INK, MUTED, Chart, Legend, colour, short
-from fedens.analysis.comparison import Comparison, Entry, Estimate
+from fedens.analysis.comparing.comparison import Comparison, Entry, Estimate
+from fedens.analysis.comparing.tables import tables_of
 from fedens.analysis.report.clients import label_map, read_partition, spaced
 from fedens.analysis.report.curves import (
     AXIS_LABELS,
@@ -22,7 +23,6 @@ from fedens.analysis.report.history import read_history
 from fedens.analysis.report.page import Page, Topic
 from fedens.analysis.report.plane import plane_topic
 from fedens.analysis.report.run_page import data_name, read_settings, setup_tables
-from fedens.analysis.tables import tables_of
 from fedens.federation.setup.job import ModelSource
 from fedens.federation.storage.folder import RunFolder
 

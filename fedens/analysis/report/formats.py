@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 
-from fedens.analysis.tables import NOTHING, Table
+from fedens.analysis.comparing.tables import NOTHING, Table
 from fedens.data.spreadsheet import write_csv
 
 _QUANTITY = re.compile(rf"[-+]?[\d.,]+(e[-+]?\d+)?( ± \S+|/\d+)?|never|{NOTHING}")

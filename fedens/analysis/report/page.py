@@ -7,8 +7,8 @@ from importlib import resources
 import jinja2
 
 from fedens.analysis.charts import Chart
+from fedens.analysis.comparing.tables import Table
 from fedens.analysis.report.formats import numeric_columns
-from fedens.analysis.tables import Table
 
 MOST_ROWS = 100  # of a table on the page; its files hold them all
 

@@ -5,12 +5,12 @@ from pathlib import PurePath
 from typing import Any
 
 from fedens.analysis.charts import Chart
+from fedens.analysis.comparing.tables import NOTHING, Table
 from fedens.analysis.report.clients import client_scores, label_map, read_partition
 from fedens.analysis.report.curves import AXIS_LABELS, Line, controller_topic, cost_topic, curves
 from fedens.analysis.report.history import History, last, read_history
 from fedens.analysis.report.page import Page, Topic
 from fedens.analysis.report.plane import plane_topic
-from fedens.analysis.tables import NOTHING, Table
 from fedens.errors import InputError
 from fedens.federation.setup.config import flattened
 from fedens.federation.setup.job import ModelSource

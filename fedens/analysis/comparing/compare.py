@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedens.analysis.comparison import FILE_NAME, Comparison, Metric, Tuning
-from fedens.analysis.entries import RUNS, Series, differing_settings, entries_of
-from fedens.analysis.identity import work_name
-from fedens.analysis.processes import Processes
-from fedens.analysis.runs import Place, complete, is_finished, read_outcome
-from fedens.analysis.variants import Choices, Variant, variants_of
+from fedens.analysis.comparing.comparison import FILE_NAME, Comparison, Metric, Tuning
+from fedens.analysis.comparing.entries import RUNS, Series, differing_settings, entries_of
+from fedens.analysis.comparing.identity import work_name
+from fedens.analysis.comparing.processes import Processes
+from fedens.analysis.comparing.runs import Place, complete, is_finished, read_outcome
+from fedens.analysis.comparing.variants import Choices, Variant, variants_of
 from fedens.data import Population
 from fedens.errors import InputError
 from fedens.federation.setup.config import Tables
@@ -103,7 +103,7 @@ def _tune(
     target: float | None,
     out: Path,
 ) -> dict[str, Tuning]:
-    from fedens.analysis.tune import tune  # which imports Optuna
+    from fedens.analysis.comparing.tune import tune  # which imports Optuna
 
     targets = () if target is None else (target,)
     search = partial(tune, trials=trials, seed=seed, targets=targets, folder=out / "tuning")

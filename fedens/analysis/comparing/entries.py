@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from fedens.analysis.comparison import Entry, Estimate, Metric, Tuning
-from fedens.analysis.runs import Outcome
-from fedens.analysis.statistics import differences, estimate, paired
+from fedens.analysis.comparing.comparison import Entry, Estimate, Metric, Tuning
+from fedens.analysis.comparing.runs import Outcome
+from fedens.analysis.comparing.statistics import differences, estimate, paired
 from fedens.federation.setup.config import Tables, flattened
 from fedens.strategies.parts import Strategy
 

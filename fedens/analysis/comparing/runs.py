@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from fedens.analysis.comparison import Metric
+from fedens.analysis.comparing.comparison import Metric
 from fedens.data import Population
 from fedens.errors import DivergedError, InputError
 from fedens.federation.setup.config import read_tables

@@ -31,5 +31,5 @@ def work_name(label: str, job: Job, fingerprint: str, *more: Any) -> str:
 
 @cache
 def _own_code() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -11,11 +11,11 @@ from typing import Any
 
 import optuna
 
-from fedens.analysis.comparison import Tuning
-from fedens.analysis.identity import work_name
-from fedens.analysis.space import Axis, search_space
-from fedens.analysis.trial import Point, TuningShard, serving, validation_curve
-from fedens.analysis.variants import Variant
+from fedens.analysis.comparing.comparison import Tuning
+from fedens.analysis.comparing.identity import work_name
+from fedens.analysis.comparing.space import Axis, search_space
+from fedens.analysis.comparing.trial import Point, TuningShard, serving, validation_curve
+from fedens.analysis.comparing.variants import Variant
 from fedens.errors import DivergedError, InputError
 from fedens.federation.setup.job import Job
 from fedens.federation.storage.folder import RunFolder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import mean, median
 from typing import Any
 
-from fedens.analysis.comparison import Comparison, Entry, Estimate
+from fedens.analysis.comparing.comparison import Comparison, Entry, Estimate
 
 NOTHING = "–"
 METRIC_NAMES = {

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtr, stdtrit
 
-from fedens.analysis.comparison import Difference, Estimate
+from fedens.analysis.comparing.comparison import Difference, Estimate
 
 CONFIDENCE = 0.95
 

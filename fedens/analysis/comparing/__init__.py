@@ -1,0 +1,1 @@
+"""Comparing strategies on paired seeds, after equal tuning."""
