@@ -164,3 +164,9 @@ def test_a_damaged_checkpoint_is_named(run):
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     with pytest.raises(fedens.InputError, match="damaged"):
         fedens.resume(finished.folder)
+
+
+def test_state_too_large_to_checkpoint_is_refused_before_training(run):
+    rows = {"source": "moons", "rows": 200_000}
+    with pytest.raises(fedens.InputError, match="checkpoints of 100,000 clients"):
+        run(data=rows, clients=100_000, strategy="scaffold", model={"dim": 512, "width": 2048})

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedens.data import agree
+from fedens.data.limits import require_memory
 from fedens.data.rows import Indices
 from fedens.errors import DivergedError, InputError, WorkerLostError
 from fedens.federation.backend import Backend
@@ -58,6 +59,8 @@ class Server:
         self.preprocessing = agree(job.experiment.data, self._survey)
         self.learner = Learner.of(job, self.preprocessing.task, len(self.roster.names))
         check_parts(job.experiment, job.strategy, self.learner, self.preprocessing)
+        if not backend.keeps_state:
+            _require_room_for_checkpoints(self.learner, job.experiment.rounds)
         self.configure()
 
         rows = self.roster.rows["train"]
@@ -251,3 +254,15 @@ class Server:
         if system and system.solver_steps:
             terms["solver_steps"] = dealt(system.solver_steps, len(rows)).astype(np.int64)
         return terms
+
+
+def _require_room_for_checkpoints(learner: Learner, rounds: int) -> None:
+    """Client state may lie on disk, but a checkpoint gathers it, merges it and encodes it."""
+    ensemble, state = learner.ensemble, learner.controller.client_state(learner.params)
+    seen = min(ensemble.clients, rounds * ensemble.clients_per_round)
+    require_memory(
+        3 * seen * sum(array.nbytes for array in state.values()),
+        f"The checkpoints of {seen:,} clients' state",
+        "Use fewer clients, a smaller model, or a strategy without client state, such as "
+        "consensus with strategy.correction = 0.",
+    )
