@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 MAX_REPLAYS = 3  # in a row, without getting past the round that failed
 _CHECKPOINT_SECONDS = 2.0
 _WORK_PER_CHECKPOINT = 30  # so that writing checkpoints takes about 3% of a run at most
-_LOSS_GROWTH_LIMIT = 1e6
+LOSS_GROWTH_LIMIT = 1e6
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class _Driver:
             return progress.loss_limit
         # Clipping can keep a lost run finite for ever. Cross-entropy has a scale of its own.
         scale = 1.0 if self.server.learner.task.kind == "classification" else max(loss, 1.0)
-        limit = progress.loss_limit or _LOSS_GROWTH_LIMIT * scale
+        limit = progress.loss_limit or LOSS_GROWTH_LIMIT * scale
         if loss > limit:
             raise diverged(index, f"the training loss has grown to {loss:.3g}")
         return limit

@@ -26,7 +26,7 @@ from fedens.training.plan import Members, Plan, Trained
 from fedens.training.settings import LocalSettings
 
 
-def fused_obstacle(model: nn.Module, task: Task, local: LocalSettings) -> str | None:
+def fused_obstacle(model: nn.Module, task: Task) -> str | None:
     """Why the kernel cannot serve a model, or None if it can."""
     if task.kind != "classification":
         return "the task is not classification"
@@ -64,7 +64,7 @@ class FusedTrainer:
     name = "fused"
 
     def __init__(self, model: nn.Module, task: Task, local: LocalSettings) -> None:
-        if obstacle := fused_obstacle(model, task, local):
+        if obstacle := fused_obstacle(model, task):
             raise InputError(f"The fused trainer cannot be used: {obstacle}. Set trainer to auto.")
         self._local, self._layout = local, Layout.of_parameters(model)
         self._features, self._classes = math.prod(task.shape), task.output_shape[0]

@@ -29,7 +29,7 @@ def choose_trainer(
     """The fastest trainer that can serve, or the one requested, and the reason in words."""
     if requested not in TRAINERS:
         raise unknown("trainer", requested, TRAINERS)
-    obstacle = _kernel_obstacle(model, task, local, device, augment)
+    obstacle = _kernel_obstacle(model, task, device, augment)
     if requested == "fused" and obstacle:
         raise InputError(f"The trainer 'fused' cannot serve this run: {obstacle}. Use 'auto'.")
     if requested in ("auto", "fused") and not obstacle:
@@ -50,11 +50,9 @@ def choose_trainer(
     return cohort, f"clients can be batched in torch, but not compiled: {obstacle}"
 
 
-def _kernel_obstacle(
-    model: nn.Module, task: Task, local: LocalSettings, device: str, augment: bool
-) -> str | None:
+def _kernel_obstacle(model: nn.Module, task: Task, device: str, augment: bool) -> str | None:
     if torch.device(device).type != "cpu":
         return "the kernel runs on the CPU only"
     if augment:
         return "the kernel does not augment images"
-    return fused_obstacle(model, task, local)
+    return fused_obstacle(model, task)

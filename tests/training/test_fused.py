@@ -258,10 +258,10 @@ def changed(change):
     ],
 )
 def test_obstacles(model, reason):
-    assert reason in fused_obstacle(model, TASK, LocalSettings())
+    assert reason in fused_obstacle(model, TASK)
     with pytest.raises(InputError, match=reason):
         FusedTrainer(model, TASK, LocalSettings())
 
 
 def test_other_tasks_are_obstacles():
-    assert "task" in fused_obstacle(neural_ode(), Task("quadratic", (7,), (7,)), LocalSettings())
+    assert "task" in fused_obstacle(neural_ode(), Task("quadratic", (7,), (7,)))

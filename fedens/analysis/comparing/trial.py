@@ -9,6 +9,7 @@ import numpy as np
 
 from fedens.data import Population, Preprocessing, RawShard, Rows, Shard
 from fedens.federation.coordinator.server import Server, diverged
+from fedens.federation.driver import LOSS_GROWTH_LIMIT
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.scores import scores
 from fedens.federation.setup.job import Job
@@ -19,7 +20,6 @@ from fedens.runtime.local import LocalBackend
 
 # Scoring can cost as much as training, and speed is judged by the logarithm of the round.
 _SCORING_GAP = 1.05
-_LOSS_GROWTH_LIMIT = 1e6
 
 
 @dataclass(frozen=True)
@@ -75,5 +75,5 @@ def validation_curve(server: Server) -> Iterator[Point]:
         found, scored = scores(unnest("validation", sums)), index + 1
         if not found["loss"] < limit:
             raise diverged(index, f"the validation loss is {found['loss']:.3g}")
-        limit = min(limit, _LOSS_GROWTH_LIMIT * max(found["loss"], 1))
+        limit = min(limit, LOSS_GROWTH_LIMIT * max(found["loss"], 1))
         yield Point(scored, found["loss"], found.get("accuracy"))
