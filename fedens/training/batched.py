@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from fedens.data.rows import Indices, Task
 from fedens.models.flow import ADAPTIVE, flows_of
 from fedens.models.seeding import CPU, seeded
+from fedens.training.descent import Named
 from fedens.training.feed import Keys, on_device
 from fedens.training.losses import training_losses
 from fedens.training.noise import KeyedDropout
 from fedens.training.replica import ModelCopy, Replica, Traits
 from fedens.training.trial import ROWS, made_up_rows
 
-Named = dict[str, Tensor]
 TRIAL_KEYS = np.array([1, 2], np.uint64)
 
 

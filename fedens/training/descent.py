@@ -12,6 +12,7 @@ from fedens.training.plan import Plan
 from fedens.training.polar import polar_factor
 from fedens.training.settings import LocalSettings
 
+Named = dict[str, Tensor]
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 MUON_MOMENTUM = 0.95
 
@@ -21,6 +22,17 @@ def rows_of(vectors: Tensor, chosen: Indices) -> Tensor:
     if vectors.ndim == 1:
         return vectors.expand(len(chosen), -1)
     return vectors[chosen[0], None] if len(chosen) == 1 else vectors[torch.from_numpy(chosen)]
+
+
+def add_parts(targets: Named, parts: Named, factor: float = 1, scale: Tensor | None = None) -> None:
+    """targets[name] += factor·scale·parts[name], in one pass over each."""
+    for name, part in parts.items():
+        if scale is None:
+            targets[name].add_(part, alpha=factor)
+        elif part.is_sparse:
+            targets[name].add_(part * scale, alpha=factor)
+        else:
+            targets[name].addcmul_(part, scale, value=factor)
 
 
 class Descent:
@@ -95,3 +107,45 @@ class Descent:
                 scale = 0.2 * math.sqrt(max(matrices.shape[1:]))
                 direction[:, entry.span] = polar_factor(matrices).flatten(1) * scale
         return direction
+
+
+class LoneDescent(Descent):
+    """For one client, whose gradient comes as a tensor for each parameter. `views` split `y`."""
+
+    def __init__(
+        self,
+        y: Tensor,
+        views: Named,
+        plan: Plan,
+        member: int,
+        local: LocalSettings,
+        layout: Layout,
+    ) -> None:
+        super().__init__(y[None], plan, np.array([member]), local, layout)
+        self._views, self._lr, self._gain = views, float(plan.lr[member]), float(plan.gain[member])
+        self._sums = None if self.gradient_sum is None else layout.split(self.gradient_sum[0])
+        # An optimiser with a state needs the whole bracket. Without one, this is empty.
+        self._flat = torch.empty_like(self.velocity)
+        self._slots = layout.split(self._flat[0]) if self._flat.numel() else None
+
+    def step_by_parts(self, parts: Named) -> None:
+        """Plain SGD is linear in the bracket's terms, so each goes straight into y."""
+        if self._slots is not None:
+            for name, slot in self._slots.items():
+                if name in parts:
+                    slot.copy_(parts[name].to_dense())
+                else:
+                    slot.zero_()
+            self.step(self._flat)
+            return
+        scale = None
+        if self.local.clip and parts:
+            values = [p.coalesce().values() if p.is_sparse else p for p in parts.values()]
+            scale = self.clip.div(torch.stack(torch._foreach_norm(values)).norm()).clamp_max_(1)
+        if self._sums is not None:
+            add_parts(self._sums, parts, scale=scale)
+        if self._gain:
+            self.y.add_(self.y, alpha=-self._lr * self._gain)
+        if self.offset is not None:
+            self.y.add_(self.offset, alpha=-self._lr)
+        add_parts(self._views, parts, -self._lr, scale)

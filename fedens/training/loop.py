@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedens.data.rows import Indices, Task
 from fedens.errors import DivergedError, InputError
 from fedens.models.layout import Layout
-from fedens.training.descent import Descent, rows_of
+from fedens.training.descent import LoneDescent, add_parts, rows_of
 from fedens.training.feed import Feed, on_device
 from fedens.training.noise import crop_and_flip
 from fedens.training.plan import Members, Plan, Trained
@@ -80,11 +80,11 @@ class LoopTrainer:
     def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
         clients = len(members.positions)
         trained = Trained(
-            delta=self._zeros(clients, self.layout.size),
+            delta=self._rows_to_fill(plan),
             loss=self._zeros(clients),
             nfe=np.zeros(clients, np.int64),
             buffers=self._zeros(clients, buffers.shape[-1]).copy_(buffers),
-            mean_gradient=self._zeros(clients, self.layout.size) if plan.track_gradient else None,
+            mean_gradient=self._rows_to_fill(plan) if plan.track_gradient else None,
         )
         self._train(members, plan, np.flatnonzero(plan.steps), trained)
         return trained
@@ -120,8 +120,8 @@ class LoopTrainer:
         start = rows_of(plan.start, alone)[0].to(self.device)
         replica.load(start, trained.buffers[member])
         feed = Feed(members, alone, self.local.batch_size, plan.first_epoch)
-        descent = Descent(replica.params[None], plan, alone, self.local, self.layout)
-        gradient, loss = replica.gradient[None], trained.loss[member]
+        descent = LoneDescent(replica.params, replica.views, plan, member, self.local, self.layout)
+        loss = trained.loss[member]
         evaluations, steps = replica.evaluations(), int(plan.steps[member])
 
         for step in range(steps):
@@ -130,15 +130,17 @@ class LoopTrainer:
             x, y = rows.x.index_select(0, batch), rows.y.index_select(0, batch)
             if self.augment:
                 x = crop_and_flip(x[None], key)[0]
-            loss.add_(replica.backward(x, y, key), alpha=int(length))
-            descent.step(gradient)
+            batch_loss, gradient = replica.backward(x, y, key)
+            loss.add_(batch_loss, alpha=int(length))
+            descent.step_by_parts(gradient)
+            del gradient  # so that the next one can take its place in the cache
 
         torch.sub(replica.params, start, out=trained.delta[member])
         loss /= int(feed.rows_seen(plan.steps[alone])[0])
         trained.nfe[member] = replica.evaluations() - evaluations
         replica.store_buffers(trained.buffers[member])
         if trained.mean_gradient is not None and descent.gradient_sum is not None:
-            trained.mean_gradient[member] = descent.gradient_sum[0] / steps
+            torch.div(descent.gradient_sum[0], steps, out=trained.mean_gradient[member])
 
     def _differentiate(
         self, members: Members, params: Tensor, buffers: Tensor, chosen: Indices, out: Tensor
@@ -150,16 +152,30 @@ class LoopTrainer:
             alone, position = np.array([member]), members.positions[member]
             replica.load(rows_of(params, alone)[0], rows_of(buffers, alone)[0])
             first, end = rows.offsets[position : position + 2].tolist()
+            total = self.layout.split(out[member])
             for row in range(first, end, self._pass_rows):
                 span = slice(row, min(row + self._pass_rows, end))
+                x, y = rows.x[span].clone(), rows.y[span]
                 with _blaming(member):
-                    replica.backward(rows.x[span].clone(), rows.y[span], members.keys[alone])
-                out[member].add_(replica.gradient, alpha=(span.stop - row) / (end - first))
+                    _, gradient = replica.backward(x, y, members.keys[alone])
+                add_parts(total, gradient, len(x) / (end - first))
 
     def _replica(self) -> Replica:
         if not hasattr(self._thread, "replica"):
             self._thread.replica = Replica(self.model, self.task, self.traits, self.device)
         return self._thread.replica
+
+    def _rows_to_fill(self, plan: Plan) -> Tensor:
+        """(clients, size), unset but for the zeros of the clients that take no step."""
+        shape = len(plan.steps), self.layout.size
+        if self.device.type == "cpu":
+            # NumPy asks for huge pages. With torch's, the page faults cost more than the writing.
+            rows = torch.from_numpy(np.empty(shape, np.float32))
+        else:
+            rows = torch.empty(shape, device=self.device)
+        for idle in np.flatnonzero(plan.steps == 0).tolist():
+            rows[idle] = 0
+        return rows
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, device=self.device)

@@ -15,6 +15,7 @@ from fedens.models.flow import flows_of
 from fedens.models.layout import Layout
 from fedens.models.seeding import seeded
 from fedens.training.convolution import compiled_features, compiled_parts
+from fedens.training.descent import Named, add_parts
 from fedens.training.feed import Keys
 from fedens.training.losses import mean_training_loss
 from fedens.training.noise import KeyedDropout
@@ -56,16 +57,15 @@ class ModelCopy:
 
 
 class Replica(ModelCopy):
-    """One client's model. Its parameters and their `grad` are views of `params` and `gradient`."""
+    """One client's model. Its parameters are views of `params`."""
 
     def __init__(self, model: nn.Module, task: Task, traits: Traits, device: torch.device) -> None:
         super().__init__(model, task, traits, device)
         self.params = self.layout.read(model).to(device)
-        self.gradient = torch.zeros_like(self.params)
-        gradients = self.layout.split(self.gradient)
-        for name, view in self.layout.split(self.params).items():
-            parameter = self.model.get_parameter(name)
-            parameter.data, parameter.grad = view, gradients[name]
+        self.views = self.layout.split(self.params)
+        self._parameters = {name: self.model.get_parameter(name) for name in self.views}
+        for name, parameter in self._parameters.items():
+            parameter.data = self.views[name]
         compiled = compiled_parts(self.model, device)
         for module in compiled:
             module.forward = partial(compiled_features, module)  # type: ignore[method-assign]
@@ -93,27 +93,34 @@ class Replica(ModelCopy):
         with self._noise(key):
             return self.model(self._laid_out(self._paired(x)))[: len(x)]
 
-    def backward(self, x: Tensor, y: Tensor, key: Keys) -> Tensor:
-        """The batch's mean loss. Its gradient is left in `gradient`. Needs autograd enabled."""
+    def backward(self, x: Tensor, y: Tensor, key: Keys) -> tuple[Tensor, Named]:
+        """The batch's mean loss, and its gradient for each parameter used. Needs autograd enabled.
+
+        The tensors are autograd's own, and may be sparse. To gather them in a flat vector would
+        cost a wide layer as much as the step itself.
+        """
         x, y = self._paired(x), self._paired(y)
+        for parameter in self._parameters.values():
+            parameter.grad = None
         with self._noise(key):
             loss = mean_training_loss(self.model, self.task, self._laid_out(x), y)
-        self.gradient.zero_()
         if loss.requires_grad:  # or else this batch met frozen parameters only
             with self._noise(key) if self.traits.redraws else nullcontext():
                 loss.backward()
-        return loss.detach()
+        parts = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        return loss.detach(), parts
 
     def backward_each(
         self, params: Tensor, buffers: Tensor, x: Tensor, y: Tensor, keys: Keys, lengths: Indices
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `BatchedReplica.backward_each`, one client after another."""
-        losses, gradients = params.new_empty(len(x)), torch.empty_like(params)
+        losses, gradients = params.new_empty(len(x)), torch.zeros_like(params)
         after = torch.empty_like(buffers)
         for k, length in enumerate(lengths.tolist()):
             self.load(params[k], buffers[k])
-            losses[k] = length * self.backward(x[k, :length], y[k, :length], keys[k, None])
-            gradients[k] = self.gradient
+            loss, parts = self.backward(x[k, :length], y[k, :length], keys[k, None])
+            losses[k] = length * loss
+            add_parts(self.layout.split(gradients[k]), parts)
             self.store_buffers(after[k])
         return losses, gradients, after
 

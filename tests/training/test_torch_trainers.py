@@ -178,7 +178,9 @@ def adam(parameters, lr):
         (None, {}, sgd()),
         (None, {"momentum": 0.9, "clip": 0}, sgd(0.9)),
         (None, {"optimizer": "adam"}, adam),
+        (None, {"clip": 0}, sgd()),
         (Awkward, {}, sgd()),
+        (Awkward, {"momentum": 0.9}, sgd(0.9)),
         (around(nn.BatchNorm1d(8)), {}, sgd()),
     ],
 )
@@ -188,6 +190,26 @@ def test_loop_equals_plain_torch(given, settings, optimisers):
     for client in (1, 3, 8):
         for name, expected in train_plainly(federation, client, local, optimisers).items():
             assert_close(getattr(trained, name)[client], expected)
+
+
+class Embedded(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.table = nn.Embedding(7, 3, sparse=sparse)
+
+    def forward(self, x):
+        return self.table((3 * x.abs()).long() % 7).sum(1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"clip": 0}, {"optimizer": "adam"}])
+def test_a_sparse_gradient_counts_as_the_dense_one(settings):
+    dense, sparse = Federation(lambda: Embedded(False)), Federation(lambda: Embedded(True))
+    first, second = (
+        f.trainer(LoopTrainer, LOCAL.model_copy(update=settings)) for f in (dense, sparse)
+    )
+    assert_same(sparse.train(second), dense.train(first))
+    arguments = dense.members, dense.params, dense.buffers
+    assert_close(second.gradient(*arguments), first.gradient(*arguments))
 
 
 def test_muon_follows_torchs_own():
