@@ -24,6 +24,8 @@ class Message:
     info: dict[str, Any] = field(default_factory=dict)
 
     def to(self, device: str) -> Self:
+        if device == "cpu" and all(array.is_cpu for array in self.arrays.values()):
+            return self
         return type(self)(
             {name: array.to(device) for name, array in self.arrays.items()}, self.info
         )

@@ -5,6 +5,7 @@ worker makes it and whatever was drawn before, and a checkpoint needs no generat
 """
 
 import zlib
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,11 +29,17 @@ def keyed_bits(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint
 
     A further counter k extends a key as mix(key ^ k).
     """
-    # Python salts hash() per process, so workers would disagree on the stream.
-    bits = mix(np.array([seed], dtype=np.uint64))
-    for counter in (zlib.crc32(purpose.encode()), *counters):
+    bits = np.array([_stream(seed, purpose)])
+    for counter in counters:
         bits = mix(bits ^ np.asarray(counter).astype(np.uint64))
     return bits
+
+
+@lru_cache
+def _stream(seed: int, purpose: str) -> np.uint64:
+    # Python salts hash() per process, so workers would disagree on the stream.
+    tag = np.uint64(zlib.crc32(purpose.encode()))
+    return np.uint64(mix(mix(np.array([seed], dtype=np.uint64)) ^ tag)[0])
 
 
 def keyed_uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64]:

@@ -28,6 +28,7 @@ from fedens.federation.storage.folder import RunFolder
 from fedens.federation.storage.results import write_results
 from fedens.federation.threads import Threads, single_threaded_torch
 from fedens.federation.watchers import Watcher
+from fedens.message import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,9 @@ class _Driver:
                     self.server.link.backend.recover()
                     self.server.configure()
                     self._restore()
-                return self._train_and_finish()
+                with self.folder.appending_metrics() as append:
+                    self._train(append)
+                return self._finish()
             except WorkerLostError as lost:
                 replays = 1 if self.progress.rounds > furthest else replays + 1
                 furthest = max(furthest, self.progress.rounds)
@@ -128,7 +131,7 @@ class _Driver:
                     ) from lost
                 log.warning(f"{lost} Replaying from the last checkpoint.")
 
-    def _train_and_finish(self) -> dict[str, Any]:
+    def _train(self, append_metrics: Callable[[dict[str, Any]], None]) -> None:
         for watcher in self.session.watchers:
             watcher.begin(self.progress.rounds, self.experiment.rounds)
         while not self._is_over():
@@ -139,13 +142,14 @@ class _Driver:
                     f"Continue with: fedens resume {self.folder.path}"
                 )
             metrics = self._round()
-            self.folder.append_metrics(metrics)
+            append_metrics(metrics)
             verdicts = [watcher.after_round(metrics) for watcher in self.session.watchers]
             self.stopped_by_watcher = any(verdicts)
-            if self._checkpoint_is_due():
+            if self._checkpoint_is_due() and not self._is_over():
                 self._checkpoint()
         self._checkpoint()
 
+    def _finish(self) -> dict[str, Any]:
         # The last round is evaluated only because it is the last. If that could make it the
         # checkpoint's best, an extended run would differ from one that never stopped here.
         best = self.progress.best
@@ -160,9 +164,9 @@ class _Driver:
     def _round(self) -> dict[str, Any]:
         began, index = time.perf_counter(), self.progress.rounds
         state, metrics = self.schedule.step(self.progress.state, index)
-        progress = replace(self.progress, state=state, rounds=index + 1)
-        metrics |= self.judge.distance(self.schedule.output(state)[0])
-        progress = replace(progress, loss_limit=self._check_health(progress, metrics))
+        metrics |= self.judge.distance(self.schedule.output(state).params)
+        limit = self._check_health(state, metrics)
+        progress = replace(self.progress, state=state, rounds=index + 1, loss_limit=limit)
         if self._is_evaluated(progress.rounds) or progress.rounds == self.experiment.rounds:
             candidate, found = self._evaluate(progress)
             metrics |= found
@@ -171,12 +175,12 @@ class _Driver:
         self.progress = progress
         return {"round": progress.rounds, "seconds": time.perf_counter() - began, **metrics}
 
-    def _check_health(self, progress: Progress, metrics: dict[str, Any]) -> float | None:
+    def _check_health(self, state: Arrays, metrics: dict[str, Any]) -> float | None:
         """Raise if the run has diverged, and return the limit on later training losses."""
-        index = progress.rounds - 1
+        progress, index = self.progress, self.progress.rounds
         _require_finite(metrics, index)
-        for name, array in progress.state.items():
-            is_new = array is not self.progress.state.get(name)
+        for name, array in state.items():
+            is_new = array is not progress.state.get(name)
             if is_new and not math.isfinite(torch.sum(array)):
                 raise diverged(index, f"the server's {name} is not finite")
         if (loss := metrics.get("train_loss")) is None:

@@ -65,7 +65,7 @@ class Learner:
         personal = strategy.is_personal or _has_personal_models(controller, params)
         return cls(task, model, params, buffers, trainer, reason, ensemble, controller, personal)
 
-    @property
+    @cached_property
     def device(self) -> str:
         return str(self.params.device)
 

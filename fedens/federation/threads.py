@@ -1,8 +1,10 @@
 """Spreading one call's work over a worker's threads."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -15,17 +17,49 @@ Result = TypeVar("Result")
 
 
 class Threads:
-    """Runs whole cohorts side by side. Kernels and torch release the interpreter lock."""
+    """Runs whole cohorts side by side. Kernels and torch release the interpreter lock.
+
+    The caller is one of the `count`, which spares it waking a thread and being woken in turn.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+        self._pool = ThreadPoolExecutor(
+            max(count - 1, 1), initializer=torch.set_num_threads, initargs=(1,)
+        )
 
     def map(self, work: Callable[[Part], Result], parts: Sequence[Part]) -> Iterator[Result]:
-        """The results in the order of `parts`, whichever ends first."""
+        """The results in the order of `parts`, whichever ends first. None is kept once given."""
         if self.count == 1 or len(parts) == 1:
-            return map(work, parts)
-        return self._pool.map(work, parts)
+            yield from map(work, parts)
+            return
+        results = deque(Future[Result]() for _ in parts)
+        waiting = deque(zip(parts, results, strict=True))
+
+        def work_on_next() -> bool:
+            try:
+                part, result = waiting.popleft()
+            except IndexError:
+                return False
+            try:
+                result.set_result(work(part))
+            except BaseException as error:
+                waiting.clear()  # earlier parts have been taken, and later ones are of no use
+                result.set_exception(error)
+            return True
+
+        def work_on_all() -> None:
+            while work_on_next():
+                pass
+
+        for _ in range(min(self.count, len(parts)) - 1):
+            self._pool.submit(work_on_all)
+        try:
+            while results:
+                if results[0].done() or not work_on_next():
+                    yield results.popleft().result()
+        finally:
+            waiting.clear()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -48,12 +82,12 @@ def split_into_cohorts(costs: Indices, most_clients: int, threads: int) -> list[
     Clients go in order of falling cost. So a cohort's members are alike and need little padding,
     and the cheap ones come last, where they even out the threads' ends.
     """
-    order = np.argsort(-costs, kind="stable")
-    count = threads * -(-len(costs) // (most_clients * threads))
-    midpoints = np.cumsum(costs[order]) - costs[order] / 2
-    cuts = np.searchsorted(midpoints, np.arange(1, count) * (costs.sum() / count))
+    order = (-costs).argsort(kind="stable")
+    count, falling = threads * -(-len(costs) // (most_clients * threads)), costs[order]
+    totals = falling.cumsum()
+    cuts = (totals - falling / 2).searchsorted(np.arange(1, count) * (totals[-1] / count))
     return [
-        group[start : start + most_clients]
-        for group in np.split(order, cuts)
-        for start in range(0, len(group), most_clients)
+        order[start : min(start + most_clients, end)]
+        for first, end in pairwise([0, *cuts.tolist(), len(costs)])
+        for start in range(first, end, most_clients)
     ]

@@ -1,14 +1,20 @@
 """Client rules that hold the clients together."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numba
+import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from fedens.message import Arrays
 from fedens.settings import PerRound, at_round
 from fedens.strategies.cohort import Cohort
 from fedens.strategies.parts import ClientRule, ClientUpdate
+from fedens.training.kernels.pointwise import Floats
+from fedens.training.plan import ScaledRows
 
 
 @dataclass(frozen=True)
@@ -47,15 +53,36 @@ class Observer(ClientRule):
         start, gain = broadcast["model"], at_round(self.gain, cohort.round_index)
         # Absent clients' estimates fade here, on their return, so a round never touches them.
         absence = cohort.round_index - state["last_round"].double()
-        fading, stored = (self.retention**absence).float()[:, None], state["drift"]
+        fading, stored = torch.pow(self.retention, absence).float(), state["drift"]
 
-        shared_offset = self.correction * broadcast["drift"] - gain * start
-        offset = torch.addcmul(shared_offset, fading, stored, value=-self.correction)
+        shared = (self.correction * broadcast["drift"]).sub_(start, alpha=gain)
+        offset = ScaledRows(shared, -self.correction * fading, stored)
         trained = cohort.train(start, gain=gain, offset=offset, track_gradient=True)
 
-        # In place, since passes over these matrices are most of what the rule costs.
         assert trained.mean_gradient is not None
-        gap = torch.addcmul(trained.mean_gradient, fading, stored, value=-1, out=stored)
-        drift = trained.mean_gradient.add_(gap, alpha=self.rate - 1)
+        gap, drift = _observe(trained.mean_gradient, stored, fading, self.rate)
         changed = {"drift": drift, "last_round": cohort.tensor(cohort.round_index)}
         return ClientUpdate(trained.delta, changed, report={"drift": gap})
+
+
+def _observe(seen: Tensor, stored: Tensor, fading: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Passes over these matrices are most of the rule's cost, so the CPU makes one, in place."""
+    if not seen.is_cpu:
+        return _observation(seen, fading[:, None] * stored, rate)
+    _observe_in_place(seen.numpy(), stored.numpy(), fading.numpy(), np.float32(rate))
+    return seen, stored
+
+
+@register_jitable
+def _observation(seen: Any, estimate: Any, rate: Any) -> tuple[Any, Any]:
+    """The gap and the next estimate, for tensors or for single values."""
+    gap = seen - estimate
+    return gap, estimate + rate * gap
+
+
+@numba.njit(nogil=True, cache=True)
+def _observe_in_place(seen: Floats, stored: Floats, fading: Floats, rate: np.float32) -> None:
+    for client in range(len(seen)):
+        own_seen, own_stored, own_fading = seen[client], stored[client], fading[client]
+        for i in range(len(own_seen)):
+            own_seen[i], own_stored[i] = _observation(own_seen[i], own_fading * own_stored[i], rate)

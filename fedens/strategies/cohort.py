@@ -9,18 +9,26 @@ from torch import Tensor
 
 from fedens.data.rows import Indices, Task
 from fedens.training.losses import row_losses
-from fedens.training.plan import Members, Plan, Trained, Trainer
+from fedens.training.plan import Members, Plan, ScaledRows, Trained, Trainer
 
 
 @dataclass
 class Meter:
     """What a cohort has spent and seen in one round, by client."""
 
-    loss: Tensor  # summed over steps
     steps: Indices
     nfe: Indices
     checks: Indices  # the batches of full gradients, which are work but move nothing
-    buffers: Tensor
+    buffers: Tensor  # the server's until the clients have trained, and then a row for each
+    losses: list[tuple[Tensor, Indices]] = field(default_factory=list)  # and their steps
+
+    def mean_loss(self) -> NDArray[np.float64]:
+        """Over each client's steps, and 0 without any."""
+        total = sum(loss.numpy(force=True) * steps for loss, steps in self.losses)
+        return total / np.maximum(self.steps, 1)
+
+    def own_buffers(self) -> Tensor:
+        return self.buffers if self.buffers.ndim == 2 else self.buffers.expand(len(self.steps), -1)
 
 
 @dataclass(kw_only=True)
@@ -42,17 +50,15 @@ class Cohort:
     meter: Meter = field(init=False)
 
     def __post_init__(self) -> None:
-        clients = len(self.ids)
-        steps, nfe, checks = np.zeros((3, clients), dtype=np.int64)
-        buffers = self.buffers.expand(clients, -1)
-        self.meter = Meter(self.buffers.new_zeros(clients), steps, nfe, checks, buffers)
+        steps, nfe, checks = np.zeros((3, len(self.ids)), dtype=np.int64)
+        self.meter = Meter(steps, nfe, checks, self.buffers)
 
     def train(
         self,
         start: Tensor,
         *,
         gain: ArrayLike = 0.0,
-        offset: Tensor | None = None,
+        offset: Tensor | ScaledRows | None = None,
         steps: Indices | None = None,
         first_epoch: int = 0,
         track_gradient: bool = False,
@@ -72,7 +78,7 @@ class Cohort:
             track_gradient=track_gradient,
         )
         trained = self.trainer.train(self.members, plan, self.meter.buffers)
-        self.meter.loss += trained.loss * self.tensor(plan.steps)
+        self.meter.losses.append((trained.loss.clone(), plan.steps.copy()))
         self.meter.steps += plan.steps
         self.meter.nfe += trained.nfe
         self.meter.buffers = trained.buffers
@@ -89,7 +95,7 @@ class Cohort:
         )
         params = params if params.ndim == 1 else params[chosen]
         self.meter.checks[chosen] += self.steps_per_epoch[chosen]
-        gradient = self.trainer.gradient(members, params, self.meter.buffers[chosen])
+        gradient = self.trainer.gradient(members, params, self.meter.own_buffers()[chosen])
         return gradient.add_(params, alpha=self.weight_decay)
 
     def loss(self, params: Tensor) -> Tensor:
@@ -108,4 +114,6 @@ class Cohort:
         return torch.from_numpy(self._each(values)).to(self.buffers.device)
 
     def _each(self, values: ArrayLike) -> NDArray[np.float32]:
-        return np.full(len(self.ids), values, dtype=np.float32)
+        each = np.empty(len(self.ids), dtype=np.float32)
+        each[:] = values
+        return each

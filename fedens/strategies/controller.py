@@ -1,5 +1,6 @@
 """A strategy's parts, joined for one federation: what workers and schedules call."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,7 +24,7 @@ from fedens.strategies.parts import (
     Strategy,
 )
 from fedens.strategies.server_rules import OutputFilter
-from fedens.strategies.tally import Tally, weighted_sum
+from fedens.strategies.tally import Tally, scalar, weighted_sum
 
 _FLOAT_BYTES = 4
 
@@ -92,13 +93,12 @@ class Controller:
         reports = {name: weighted_sum(weights, rows) for name, rows in update.report.items()}
         sums = {
             "weight": weights.sum(),
-            "clients": weights.new_tensor(len(ids)),
-            "square_norm": weights @ update.delta.norm(dim=1).double().square(),
+            "clients": scalar(len(ids)),
             **nest("report", reports),
             **partial.sums,
         }
-        if "delta" not in sums:
-            sums["delta"] = weighted_sum(weights, update.delta)
+        if not sums.keys() >= {"delta", "square_norm"}:
+            sums = Reducer().partial(update.delta, weights).sums | sums
         if rows := partial.rows | update.rows:
             rows["client"] = torch.as_tensor(ids, device=weights.device)
         return Tally(sums, rows)
@@ -148,13 +148,11 @@ def _check_shapes(update: ClientUpdate, clients: int, size: int) -> None:
 
 def disagreement(merged: Tally) -> float:
     """The weighted RMS distance of the clients' models from their mean: √(E‖Δ‖² − ‖EΔ‖²)."""
-    sums = merged.sums
-    if sums["clients"] == 1:
+    sums, weight = merged.sums, float(merged.sums["weight"])
+    if int(sums["clients"]) == 1:
         return 0.0
-    variance = (sums["square_norm"] - sums["delta"] @ sums["delta"] / sums["weight"]) / sums[
-        "weight"
-    ]
-    return float(variance.clamp_min(0).sqrt())
+    variance = (float(sums["square_norm"]) - float(sums["delta"] @ sums["delta"]) / weight) / weight
+    return math.sqrt(max(variance, 0))
 
 
 def signals(state: Arrays) -> dict[str, float]:

@@ -55,7 +55,7 @@ def observe(
         broadcasts=tuple(sent),
         download_bytes=controller.download_bytes(sent, {}) + buffers.nbytes,
         keeps_state=bool(own),
-        moves_buffers=not cohort.meter.buffers[0].equal(buffers),
+        moves_buffers=not cohort.meter.own_buffers()[0].equal(buffers),
         reads_norms=not agreeing.equal(differing),
     )
 

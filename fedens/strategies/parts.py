@@ -15,7 +15,7 @@ from fedens.message import Arrays
 from fedens.models.layout import Layout
 from fedens.settings import Search, Section
 from fedens.strategies.cohort import Cohort
-from fedens.strategies.tally import Tally, weighted_sum
+from fedens.strategies.tally import Tally, moments
 from fedens.training.settings import LocalSettings
 
 
@@ -81,7 +81,8 @@ class Reducer:
     is_robust: ClassVar[bool] = False
 
     def partial(self, delta: Tensor, weights: Tensor) -> Tally:
-        return Tally(sums={"delta": weighted_sum(weights, delta)})
+        total, squares = moments(weights, delta)
+        return Tally(sums={"delta": total, "square_norm": squares})
 
     def finish(self, merged: Tally) -> Tensor:
         return (merged.sums["delta"] / merged.sums["weight"]).float()

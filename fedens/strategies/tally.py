@@ -11,7 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedens.data.rows import Indices
 from fedens.message import Arrays, nest, unnest
+
+_ROWS_TO_A_PASS = 4
 
 
 @dataclass(frozen=True)
@@ -55,41 +58,69 @@ def _by_client(blocks: dict[str, list[Tensor]]) -> Arrays:
     for name, parts in blocks.items():
         rows[name] = parts[0].new_empty(len(ranks), *parts[0].shape[1:])
         for place, part in zip(places, parts, strict=True):
-            put_rows(rows[name], place, part)
+            put_rows(rows[name], place.numpy(force=True), part)
     return rows
 
 
-def put_rows(table: Tensor, places: Tensor, rows: Tensor) -> None:
+def take_rows(table: Tensor, places: Indices) -> Tensor:
+    """A copy of table[places]."""
+    if _suits_numpy(table):
+        return torch.from_numpy(table.numpy(force=True).take(places, axis=0))
+    return table.index_select(0, torch.from_numpy(places).to(table.device))
+
+
+def put_rows(table: Tensor, places: Indices, rows: Tensor) -> None:
     """table[places] = rows. NumPy copies whole rows, where torch goes value by value."""
-    if table.is_cpu and table.dtype != torch.bfloat16:
-        table.numpy()[places.numpy()] = rows.numpy(force=True)
+    if _suits_numpy(table) and _suits_numpy(rows):
+        table.numpy()[places] = rows.numpy(force=True)
     else:
-        table.index_copy_(0, places, rows)
+        table.index_copy_(0, torch.from_numpy(places).to(table.device), rows.to(table))
+
+
+def _suits_numpy(array: Tensor) -> bool:
+    return array.is_cpu and array.dtype != torch.bfloat16 and array.is_contiguous()
+
+
+def scalar(value: float) -> Tensor:
+    """A sum that is known on the host. Unlike `torch.tensor`, this keeps the interpreter lock."""
+    return torch.from_numpy(np.array(value, dtype=np.float64))
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
     """Σᵢ weights[i]·rows[i] in float64, for float64 (clients,) and any (clients, ...)."""
-    flat = rows.flatten(1) if rows.ndim > 1 else rows[:, None]
-    if flat.is_cpu and flat.dtype == torch.float32 and flat.is_contiguous():
+    return moments(weights, rows)[0]
+
+
+def moments(weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """That sum, and Σᵢ weights[i]·‖rows[i]‖², which costs no further pass over the rows."""
+    shape, width = rows.shape[1:], rows.shape[1:].numel()
+    if rows.is_cpu and rows.dtype == torch.float32 and rows.is_contiguous():
         # torch would first copy the rows to float64, which triples the memory traffic.
-        total = torch.from_numpy(_weighted_sum(weights.numpy(), flat.numpy()))
-    else:
-        total = weights @ flat.double()
-    return total.view(rows.shape[1:])
+        total, squares = _moments(weights.numpy(), rows.numpy().reshape(rows.shape[0], width))
+        return torch.from_numpy(total.reshape(shape)), scalar(squares)
+    flat = rows.reshape(rows.shape[0], width).double()
+    return (weights @ flat).view(shape), weights @ torch.linalg.vecdot(flat, flat)
 
 
-@numba.njit(nogil=True, cache=True)
-def _weighted_sum(weights: NDArray[np.float64], rows: NDArray[np.float32]) -> NDArray[np.float64]:
-    total = np.zeros(rows.shape[1])
-    # Four rows to a pass, since the total is too large for the nearest cache.
-    grouped = len(rows) - len(rows) % 4
-    for first in range(0, grouped, 4):
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def _moments(
+    weights: NDArray[np.float64], rows: NDArray[np.float32]
+) -> tuple[NDArray[np.float64], float]:
+    total, squares = np.zeros(rows.shape[1]), 0.0
+    # Several rows to a pass, since the total is too large for the nearest cache.
+    grouped = len(rows) - len(rows) % _ROWS_TO_A_PASS
+    for first in range(0, grouped, _ROWS_TO_A_PASS):
         for column in range(len(total)):
-            partial = total[column]
-            for client in range(first, first + 4):
-                partial += weights[client] * rows[client, column]
+            partial, square = total[column], 0.0
+            for client in range(first, first + _ROWS_TO_A_PASS):
+                term = weights[client] * rows[client, column]
+                partial += term
+                square += term * rows[client, column]
             total[column] = partial
+            squares += square
     for client in range(grouped, len(rows)):
         for column in range(len(total)):
-            total[column] += weights[client] * rows[client, column]
-    return total
+            term = weights[client] * rows[client, column]
+            total[column] += term
+            squares += term * rows[client, column]
+    return total, squares

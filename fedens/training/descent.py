@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedens.data.rows import Indices
 from fedens.models.layout import Layout
-from fedens.training.plan import Plan
+from fedens.training.plan import Plan, ScaledRows
 from fedens.training.polar import polar_factor
 from fedens.training.settings import LocalSettings
 
@@ -17,8 +17,11 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 MUON_MOMENTUM = 0.95
 
 
-def rows_of(vectors: Tensor, chosen: Indices) -> Tensor:
+def rows_of(vectors: Tensor | ScaledRows, chosen: Indices) -> Tensor:
     """(len(chosen), size), from a vector that all clients share or from a row for each."""
+    if isinstance(vectors, ScaledRows):
+        scale = rows_of(vectors.scale[:, None], chosen)
+        return vectors.shared.addcmul(scale, rows_of(vectors.rows, chosen))
     if vectors.ndim == 1:
         return vectors.expand(len(chosen), -1)
     return vectors[chosen[0], None] if len(chosen) == 1 else vectors[torch.from_numpy(chosen)]

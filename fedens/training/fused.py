@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from typing import cast
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from fedens.training.kernels.networks import steps_per_piece
 from fedens.training.kernels.optimisers import new_optimiser
 from fedens.training.kernels.pointwise import Floats
 from fedens.training.kernels.program import Machine, Program, aligned_zeros
-from fedens.training.plan import Members, Plan, Trained
+from fedens.training.plan import Members, Plan, ScaledRows, Trained
 from fedens.training.settings import LocalSettings
 
 
@@ -80,20 +81,20 @@ class FusedTrainer:
     def train(self, members: Members, plan: Plan, buffers: Tensor) -> Trained:
         clients = len(members.positions)
         job, optimiser = self._job(members, plan), new_optimiser(self._local, self._layout)
-        solver_steps = np.full(clients, self._solver_steps)
+        groups = {self._solver_steps: np.arange(clients)}
         if self._flow and plan.solver_steps is not None:
-            solver_steps = plan.solver_steps
-        nfe = np.zeros(clients, np.int64)
-        for count in np.unique(solver_steps).tolist():
-            chosen = np.flatnonzero(solver_steps == count)
+            counts = set(plan.solver_steps.tolist())
+            groups = {count: np.flatnonzero(plan.solver_steps == count) for count in counts}
+        nfe = job.steps.copy()
+        for count, chosen in groups.items():
             machine = self._machine(count, training=True, muon=self._local.optimizer == "muon")
+            nfe[chosen] *= self._evaluations(count)
             train_clients(machine, optimiser, job, chosen)
-            nfe[chosen] = job.steps[chosen] * self._evaluations(count)
         return Trained(
             delta=torch.from_numpy(job.delta),
             loss=torch.from_numpy(job.loss),
             nfe=nfe,
-            buffers=torch.zeros(clients, 0),
+            buffers=torch.from_numpy(np.empty((clients, 0), np.float32)),
             mean_gradient=torch.from_numpy(job.mean_gradient) if plan.track_gradient else None,
         )
 
@@ -122,7 +123,11 @@ class FusedTrainer:
     def _job(self, members: Members, plan: Plan) -> Job:
         rows, size = members.rows, self._layout.size
         clients, sizes = len(members.positions), rows.sizes(members.positions)
-        no_offset = np.empty((1, 0), np.float32)
+        offset, unused = plan.offset, np.empty((clients, 0), np.float32)
+        offset_scale, offset_rows = np.empty(clients, np.float32), unused
+        if isinstance(offset, ScaledRows):
+            offset_scale = _floats(offset.scale).reshape(clients)
+            offset, offset_rows = offset.shared, _floats(offset.rows).reshape(clients, size)
 
         def each(values: np.ndarray, dtype: type) -> np.ndarray:
             # A copy, since numba would compile again for an array that is strided or read-only.
@@ -138,7 +143,9 @@ class FusedTrainer:
             lr=each(plan.lr, np.float32),
             steps=each(plan.steps, np.int64),
             gain=each(plan.gain, np.float32),
-            offset=no_offset if plan.offset is None else self._vectors(plan.offset, clients),
+            offset=unused if offset is None else self._vectors(offset, clients),
+            offset_scale=offset_scale,
+            offset_rows=offset_rows,
             first_epoch=int(plan.first_epoch),
             batch_size=self._local.batch_size,
             order=np.empty(sizes.max(initial=0), np.int64),
@@ -149,10 +156,12 @@ class FusedTrainer:
 
     def _machine(self, solver_steps: int, training: bool, muon: bool = False) -> Machine:
         """The program, in this thread's scratch. That is kept, since fresh pages are slow."""
-        program = self._program(solver_steps, training=training, muon=muon)
-        if len(getattr(self._thread, "scratch", ())) < program.floats:
-            self._thread.scratch = aligned_zeros(program.floats)
-        return program.load(self._thread.scratch)
+        program, own = self._program(solver_steps, training=training, muon=muon), self._thread
+        if getattr(own, "program", None) is not program:
+            if len(getattr(own, "scratch", ())) < program.floats:
+                own.scratch = aligned_zeros(program.floats)
+            own.program, own.machine = program, program.load(own.scratch)
+        return cast(Machine, own.machine)
 
     def _evaluations(self, solver_steps: int) -> int:
         """Of the vector field, in one forward pass."""
@@ -164,14 +173,14 @@ class FusedTrainer:
     # The kernel checks no bounds, so these reshapes are what refuses a wrong size.
 
     def _inputs(self, x: Tensor) -> Floats:
-        return _floats(x).reshape(len(x), self._features)
+        return _floats(x).reshape(x.shape[0], self._features)
 
     def _vectors(self, vectors: Tensor, clients: int) -> Floats:
         return _floats(vectors).reshape(clients if vectors.ndim == 2 else 1, self._layout.size)
 
 
 def _floats(tensor: Tensor) -> Floats:
-    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+    return np.ascontiguousarray(tensor.numpy(force=True), np.float32)
 
 
 def _indices(tensor: Tensor) -> Indices:

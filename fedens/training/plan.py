@@ -19,6 +19,15 @@ class Members:
     keys: NDArray[np.uint64]  # (clients,) hash of seed, round and client: keys all their draws
 
 
+@dataclass(frozen=True)
+class ScaledRows:
+    """The matrix shared + scale·rows, in parts, so that a trainer need not write it out."""
+
+    shared: Tensor  # (size,)
+    scale: Tensor  # (clients,)
+    rows: Tensor  # (clients, size)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """For each client, `steps` steps from y = start of
@@ -34,7 +43,7 @@ class Plan:
     lr: NDArray[np.float32]  # (clients,)
     steps: Indices  # (clients,), may be 0
     gain: NDArray[np.float32]  # (clients,)
-    offset: Tensor | None = None  # (size,) or (clients, size)
+    offset: Tensor | ScaledRows | None = None  # (size,) or (clients, size)
     solver_steps: Indices | None = None  # (clients,), in place of the flow's own
     first_epoch: int = 0
     track_gradient: bool = False

@@ -21,7 +21,7 @@ from fedens.models.layout import Layout
 from fedens.models.tableaus import TABLEAUS
 from fedens.training.fused import FusedTrainer, fused_obstacle
 from fedens.training.loop import LoopTrainer
-from fedens.training.plan import Members, Plan
+from fedens.training.plan import Members, Plan, ScaledRows
 from fedens.training.settings import LocalSettings
 
 NO_BUFFERS = torch.zeros(0)
@@ -133,11 +133,17 @@ def test_batches_of_many_chunks(dim, width):
 
 @pytest.mark.parametrize("local", [{"clip": 0}, {"clip": 0.01}, {"momentum": 0.8}], ids=str)
 @pytest.mark.parametrize("track_gradient", [False, True])
-@pytest.mark.parametrize("offset", ["none", "shared", "own"])
+@pytest.mark.parametrize("offset", ["none", "shared", "own", "scaled"])
 def test_plans(local, track_gradient, offset):
     model = neural_ode(steps=1)
     plan = full_plan(model, track_gradient=track_gradient)
-    if offset != "own":
+    if offset == "scaled":
+        parts = ScaledRows(plan.offset[0], torch.tensor([0.5, -2, 1, 0]), plan.offset)
+        plan = dataclasses.replace(plan, offset=parts)
+        dense = dataclasses.replace(plan, offset=parts.shared + parts.scale[:, None] * parts.rows)
+        trainer, members = FusedTrainer(model, TASK, LocalSettings(**local)), cohort()
+        assert_close(*(trainer.train(members, each, NO_BUFFERS).delta for each in (plan, dense)))
+    elif offset != "own":
         shared = plan.offset[0] if offset == "shared" else None
         plan = dataclasses.replace(plan, start=plan.start[0], offset=shared)
     assert_matches_loop(model, plan=plan, **local)

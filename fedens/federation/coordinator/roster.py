@@ -20,6 +20,8 @@ class Roster:
     def by_worker(self, ids: Indices) -> dict[int, Indices]:
         """The positions in `ids` of each worker's clients. Workers with none are left out."""
         owners = self.workers[ids]
+        if len(ids) and owners.min() == owners.max():
+            return {int(owners[0]): np.arange(len(ids))}
         order = np.argsort(owners, kind="stable")
         present, starts = np.unique(owners[order], return_index=True)
         return dict(zip(present.tolist(), np.split(order, starts[1:]), strict=False))

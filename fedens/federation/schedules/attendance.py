@@ -61,7 +61,7 @@ def training_metrics(merged: Tally) -> dict[str, Any]:
         return dict(_IDLE)
     return {
         "clients": int(sums["clients"]),
-        "train_loss": float(sums["loss"] / sums["weight"]),
+        "train_loss": float(sums["loss"]) / float(sums["weight"]),
         "disagreement": disagreement(merged),
         "bytes_up": int(sums["bytes_up"]),
         "nfe": int(sums["nfe"]),
@@ -71,6 +71,8 @@ def training_metrics(merged: Tally) -> dict[str, Any]:
 
 
 def mean_buffers(merged: Tally) -> Arrays:
+    if not merged.sums["buffers"].numel():
+        return {}
     return {"buffers": (merged.sums["buffers"] / merged.sums["weight"]).float()}
 
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from fedens.federation.setup.job import Job
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
+_encode_line = json.JSONEncoder(allow_nan=False).encode
 
 
 def check_format(version: object, path: Path) -> None:
@@ -138,9 +139,22 @@ class RunFolder:
         """Copies of the user's code are named from the folder, so that it can be moved."""
         return file.relative_to(self.path) if file.is_relative_to(self.path) else file
 
-    def append_metrics(self, metrics: dict[str, Any]) -> None:
-        with self.explaining_failure(), self.metrics.open("ab") as stream:
-            stream.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
+    @contextmanager
+    def appending_metrics(self) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """A function that adds a round's line. Opening the file would take longer than that."""
+
+        def append(metrics: dict[str, Any]) -> None:
+            with self.explaining_failure():
+                stream.write(_encode_line(metrics).encode() + b"\n")
+                stream.flush()
+
+        with self.explaining_failure():
+            stream = self.metrics.open("ab")
+        try:
+            yield append
+        finally:
+            with self.explaining_failure():
+                stream.close()
 
     def sync_metrics(self) -> int:
         """Put the metrics on the disk, and return their length in bytes."""

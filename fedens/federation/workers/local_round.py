@@ -1,7 +1,7 @@
 """A worker's share of a round: run the client rule on cohorts, and sum what they return."""
 
+import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ import torch
 from fedens.data.rows import Indices
 from fedens.federation.threads import split_into_cohorts
 from fedens.federation.workers.site import Site
-from fedens.message import Arrays, Message, unnest
+from fedens.message import Arrays, Message, nest, unnest
 from fedens.randomness import keyed_bits, mix
 from fedens.strategies.cohort import Cohort
 from fedens.strategies.parts import ClientUpdate
-from fedens.strategies.tally import Tally, weighted_sum
+from fedens.strategies.tally import Tally, scalar, take_rows, weighted_sum
 from fedens.training.batches import steps_per_epoch
 from fedens.training.loop import SolverError
 from fedens.training.plan import Members
@@ -25,96 +25,106 @@ class _ClientFailedError(Exception):
 
 def train_clients(site: Site, call: Message) -> Message:
     """Train the clients that `call` lists. A failure is a reply: only the server knows names."""
-    positions = site.positions(call.arrays["client"])
-    site.store.begin(call.info["tag"], positions)
-    sizes = site.splits["train"].sizes(positions)
-    cohorts = split_into_cohorts(sizes, site.cohort_limit, site.threads.count)
-    tallies = site.threads.map(partial(_train_cohort, site, call, positions), cohorts)
+    work = _LocalRound(site, call)
+    site.store.begin(call.info["tag"], work.positions)
+    cohorts = split_into_cohorts(work.sizes, site.cohort_limit, site.threads.count)
     try:
-        return Message(Tally.merge(tallies).to_arrays())
+        tally = Tally.merge(site.threads.map(work.train, cohorts))
     except _ClientFailedError as failure:
         client, cause = failure.args
         return Message(info={"failure": {"client": int(client), "cause": cause}})
+    return Message(tally.to_arrays() | nest("sums", work.totals()))
 
 
-def _train_cohort(site: Site, call: Message, positions: Indices, members: Indices) -> Tally:
-    """`members` index the call's list of clients, as do the rows under "own/" and "terms/"."""
-    positions, controller = positions[members], site.learner.controller
-    own, terms = (_rows_of(call, group, members) for group in ("own", "terms"))
-    cohort = _cohort(site, call, positions, terms)
-    try:
-        update, uploads = controller.respond(
-            cohort, unnest("broadcast", call.arrays) | own, site.store.read(positions)
-        )
-    except SolverError as error:
-        raise _ClientFailedError(cohort.ids[error.member], error.cause) from error
-    site.store.write(positions, update.state)
+class _LocalRound:
+    """One call's clients. Arrays have a row for each, and a cohort's `members` index them.
 
-    meter, counts = cohort.meter, _counts(site, cohort, update, uploads)
-    weights = torch.from_numpy(controller.weights(cohort.sizes)).to(update.delta.device)
-    loss, buffers = meter.loss / cohort.tensor(np.maximum(meter.steps, 1)), meter.buffers
-    if "discount" in terms:
-        update = replace(update, delta=update.delta * terms["discount"].float()[:, None])
-    if controller.reducer.is_robust:
-        broken = ~(update.delta.norm(dim=1) + loss + buffers.sum(dim=1)).isfinite()
-        counts["rejected"] = int(broken.sum())
-        if counts["rejected"]:
-            delta, weights, loss, buffers = (
-                rows.index_fill(0, broken.nonzero()[:, 0], 0)
-                for rows in (update.delta, weights, loss, buffers)
+    Threads cannot share Python, and hand over its lock at every torch operation. So small arrays
+    are NumPy's, and what can be done once for all cohorts is.
+    """
+
+    def __init__(self, site: Site, call: Message) -> None:
+        self.site, self.call, self.controller = site, call, site.learner.controller
+        self.broadcast, self.own = unnest("broadcast", call.arrays), unnest("own", call.arrays)
+        self.terms = {n: rows.numpy(force=True) for n, rows in unnest("terms", call.arrays).items()}
+        self.positions = site.positions(call.arrays["client"])
+        self.ids, self.sizes = site.ids[self.positions], site.splits["train"].sizes(self.positions)
+        self.weights = self.controller.weights(self.sizes)
+
+        local, info = site.experiment.local, call.info
+        self.epoch_steps = steps_per_epoch(self.sizes, local.batch_size)
+        self.steps = self.terms.get("epochs", local.epochs) * self.epoch_steps
+        self.keys = keyed_bits(site.experiment.seed, "train", info["round_index"], self.ids)
+        if visit := info.get("visit"):
+            self.keys = mix(self.keys ^ np.uint64(visit))
+        self._small_sums: list[dict[str, float]] = []
+
+    def train(self, members: Indices) -> Tally:
+        site, controller, cohort = self.site, self.controller, self._cohort(members)
+        positions, device = cohort.members.positions, cohort.buffers.device
+        own = {name: take_rows(rows, members) for name, rows in self.own.items()}
+        try:
+            update, uploads = controller.respond(
+                cohort, self.broadcast | own, site.store.read(positions)
             )
-            update = replace(update, delta=delta)
+        except SolverError as error:
+            raise _ClientFailedError(cohort.ids[error.member], error.cause) from error
+        site.store.write(positions, update.state)
 
-    tally = controller.summarise(update, weights, cohort.ids)
-    if not tally.sums["square_norm"].isfinite():
-        worst = update.delta.norm(dim=1).nan_to_num(torch.inf).argmax()
-        raise _ClientFailedError(cohort.ids[int(worst)], "its update is not finite")
-    sums = {
-        "loss": weighted_sum(weights, loss),
-        "buffers": weighted_sum(weights, buffers),
-        **{name: weights.new_tensor(count) for name, count in counts.items()},
-    }
-    return Tally(tally.sums | sums, tally.rows)
+        counts, weights = self._counts(cohort, update, uploads), self.weights[members]
+        loss, buffers = cohort.meter.mean_loss(), cohort.meter.own_buffers()
+        if "discount" in self.terms:
+            discount = cohort.tensor(self.terms["discount"][members])
+            update = replace(update, delta=update.delta * discount[:, None])
+        if controller.reducer.is_robust:
+            extent = (update.delta.norm(dim=1) + buffers.sum(dim=1)).numpy(force=True)
+            broken = np.flatnonzero(~(np.isfinite(extent) & np.isfinite(loss)))
+            counts["rejected"] = len(broken)
+            if len(broken):
+                weights[broken] = loss[broken] = 0
+                rejected = torch.from_numpy(broken).to(device)
+                buffers = buffers.index_fill(0, rejected, 0)
+                update = replace(update, delta=update.delta.index_fill(0, rejected, 0))
+        self._small_sums.append(counts | {"loss": weights @ loss})
 
+        weighting = torch.as_tensor(weights, device=device)
+        tally = controller.summarise(update, weighting, cohort.ids)
+        if not math.isfinite(tally.sums["square_norm"].numpy(force=True)):
+            worst = update.delta.norm(dim=1).nan_to_num(torch.inf).argmax()
+            raise _ClientFailedError(cohort.ids[int(worst)], "its update is not finite")
+        return Tally(tally.sums | {"buffers": weighted_sum(weighting, buffers)}, tally.rows)
 
-def _rows_of(call: Message, group: str, members: Indices) -> Arrays:
-    return {
-        name: rows.index_select(0, torch.from_numpy(members).to(rows.device))
-        for name, rows in unnest(group, call.arrays).items()
-    }
+    def totals(self) -> Arrays:
+        """The counts and the loss. They are summed exactly, since cohorts end in any order."""
+        return {
+            name: scalar(math.fsum(sums[name] for sums in self._small_sums))
+            for name in self._small_sums[0]
+        }
 
+    def _cohort(self, members: Indices) -> Cohort:
+        site, info, solver_steps = self.site, self.call.info, self.terms.get("solver_steps")
+        return Cohort(
+            ids=self.ids[members],
+            sizes=self.sizes[members],
+            round_index=info["round_index"],
+            lr=info["lr"],
+            steps=self.steps[members],
+            steps_per_epoch=self.epoch_steps[members],
+            weight_decay=info["weight_decay"],
+            solver_steps=None if solver_steps is None else solver_steps[members],
+            task=site.learner.task,
+            trainer=site.learner.trainer,
+            members=Members(site.splits["train"], self.positions[members], self.keys[members]),
+            buffers=self.call.arrays["buffers"],
+        )
 
-def _cohort(site: Site, call: Message, positions: Indices, terms: Arrays) -> Cohort:
-    experiment, rows, ids = site.experiment, site.splits["train"], site.ids[positions]
-    round_index, sizes = call.info["round_index"], rows.sizes(positions)
-    epoch_steps = steps_per_epoch(sizes, experiment.local.batch_size)
-    numbers = {name: values.numpy(force=True) for name, values in terms.items()}
-    keys = keyed_bits(experiment.seed, "train", round_index, ids)
-    if visit := call.info.get("visit"):
-        keys = mix(keys ^ np.uint64(visit))
-    return Cohort(
-        ids=ids,
-        sizes=sizes,
-        round_index=round_index,
-        lr=call.info["lr"],
-        steps=numbers.get("epochs", experiment.local.epochs) * epoch_steps,
-        steps_per_epoch=epoch_steps,
-        weight_decay=call.info["weight_decay"],
-        solver_steps=numbers.get("solver_steps"),
-        task=site.learner.task,
-        trainer=site.learner.trainer,
-        members=Members(rows, positions, keys),
-        buffers=call.arrays["buffers"],
-    )
-
-
-def _counts(site: Site, cohort: Cohort, update: ClientUpdate, uploads: int) -> dict[str, int]:
-    controller, meter = site.learner.controller, cohort.meter
-    reports = (rows for name, rows in update.report.items() if name not in controller.vectors)
-    whole = sum(rows.nbytes for rows in (meter.buffers, *reports, *update.rows.values()))
-    counts = {
-        "bytes_up": uploads * controller.vector_bytes() + whole,
-        "nfe": meter.nfe.sum(),
-        "batches": (meter.steps + meter.checks).sum(),
-    }
-    return counts | {"uploads": uploads} if site.experiment.trigger else counts
+    def _counts(self, cohort: Cohort, update: ClientUpdate, uploads: int) -> dict[str, float]:
+        controller, meter = self.controller, cohort.meter
+        reports = (rows for name, rows in update.report.items() if name not in controller.vectors)
+        whole = sum(rows.nbytes for rows in (meter.own_buffers(), *reports, *update.rows.values()))
+        counts = {
+            "bytes_up": uploads * controller.vector_bytes() + whole,
+            "nfe": meter.nfe.sum(),
+            "batches": (meter.steps + meter.checks).sum(),
+        }
+        return counts | {"uploads": uploads} if self.site.experiment.trigger else counts

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedens.data.rows import Indices
 from fedens.errors import InputError, RunError
 from fedens.message import Arrays
-from fedens.strategies.tally import put_rows
+from fedens.strategies.tally import put_rows, take_rows
 
 
 class StateStore:
@@ -44,10 +44,8 @@ class StateStore:
 
     def read(self, positions: Indices) -> Arrays:
         """A copy of the clients' accepted state."""
-        slots = torch.from_numpy(self._slots[positions])
         return {
-            name: table.index_select(0, slots.to(table.device))
-            for name, table in self._tables.items()
+            name: take_rows(table, self._slots[positions]) for name, table in self._tables.items()
         }
 
     def begin(self, tag: str, positions: Indices) -> None:
@@ -58,7 +56,10 @@ class StateStore:
         self.require_room(fresh)
         spare = np.concatenate([self._spare, self._slots_used + np.arange(fresh)])
         self._slots_used += fresh
-        self._pending_slots[positions], self._spare = np.split(spare, [len(positions)])
+        self._pending_slots[positions], self._spare = (
+            spare[: len(positions)],
+            spare[len(positions) :],
+        )
         self._pending_tag, self._pending = tag, positions
 
     def write(self, positions: Indices, state: Arrays) -> None:
@@ -73,9 +74,8 @@ class StateStore:
                     "Declare each entry in init(), and return it with a row for each client."
                 )
         for name, table in self._tables.items():
-            rows = state[name] if name in state else table[self._slots[positions]]
-            slots = torch.from_numpy(self._pending_slots[positions]).to(table.device)
-            put_rows(table, slots, rows.to(table))
+            rows = state[name] if name in state else take_rows(table, self._slots[positions])
+            put_rows(table, self._pending_slots[positions], rows)
 
     def settle(self, accepted: str | None) -> None:
         """Make the pending state current if the server accepted its call, else drop it."""

@@ -28,6 +28,8 @@ class Job(NamedTuple):
     steps: Indices
     gain: Floats
     offset: Floats  # (1 or clients, size or 0)
+    offset_scale: Floats  # (clients,)
+    offset_rows: Floats  # (clients, size or 0), scaled and added to `offset`
     first_epoch: int
     batch_size: int
     order: Indices  # (largest client,) scratch
@@ -42,8 +44,15 @@ def train_clients(machine: Machine, optimiser: Optimiser, job: Job, clients: Ind
     mode, weights, no_logits = flush_denormals(), machine.weights, job.x[:0]
     for client in clients:
         start, offset = job.start[client % len(job.start)], job.offset[client % len(job.offset)]
-        share = np.float32(1 / job.steps[client])
-        step = Step(job.lr[client], job.gain[client], offset, job.mean_gradient[client], share)
+        step = Step(
+            lr=job.lr[client],
+            gain=job.gain[client],
+            offset=offset,
+            offset_scale=job.offset_scale[client],
+            offset_row=job.offset_rows[client],
+            mean_gradient=job.mean_gradient[client],
+            share=np.float32(1 / job.steps[client]),
+        )
         copy(weights, start, len(weights))
         clear(optimiser.velocity)
         clear(optimiser.power)

@@ -36,6 +36,8 @@ class Step(NamedTuple):
     lr: np.float32
     gain: np.float32
     offset: Floats
+    offset_scale: np.float32
+    offset_row: Floats
     mean_gradient: Floats
     share: np.float32  # of each step in that mean
 
@@ -100,6 +102,8 @@ def _bracket(clipped: np.float32, weight: np.float32, step: Step, i: int) -> np.
     if len(step.mean_gradient):
         step.mean_gradient[i] += step.share * clipped
     bracket = clipped + step.gain * weight
+    if len(step.offset_row):
+        return bracket + (step.offset[i] + step.offset_scale * step.offset_row[i])
     return bracket + step.offset[i] if len(step.offset) else bracket
 
 
