@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 import fedens
@@ -14,24 +15,28 @@ def register(commands: options.Commands) -> None:
     parser.add_argument("folder", metavar="DIR", help="a run folder")
     parser.add_argument("file", metavar="FILE", help="rows like those that the run trained on")
     parser.add_argument("--out", metavar="FILE.csv", help="default: standard output")
+    parser.add_argument("--client", metavar="NAME", help="use this client's personal model")
     parser.add_argument("--model", metavar="FILE.py:NAME", help="your own model's code")
     parser.add_argument("--trust-code", action="store_true", help="run the code kept in DIR")
 
 
 def predict(arguments: Namespace) -> None:
     """Write a saved model's label and class probabilities for each row of a file."""
-    from fedens.data.spreadsheet import write_csv
+    from fedens.data.spreadsheet import write_predictions
 
     source, out = Path(arguments.file), arguments.out and Path(arguments.out)
     if out and out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out would overwrite the input, {source}. Name another file.")
-    model = fedens.load(arguments.folder, model=arguments.model, trust_code=arguments.trust_code)
+    model = fedens.load(
+        arguments.folder,
+        model=arguments.model,
+        trust_code=arguments.trust_code,
+        client=arguments.client,
+    )
     probabilities = model.predict_proba(source)
-    header = ["prediction", *(f"p_{label}" for label in model.classes)]
-    likeliest, rounded = probabilities.argmax(axis=1), probabilities.astype(float).round(7).tolist()
-    rows = ([model.classes[index], *row] for index, row in zip(likeliest, rounded, strict=True))
     try:
-        write_csv(out or sys.stdout, header, rows)
+        with out.open("w", encoding="utf-8", newline="") if out else nullcontext(sys.stdout) as to:
+            write_predictions(to, model.classes, probabilities)
     except OSError as error:
         raise InputError(
             f"Cannot write {out}: {error.strerror}. Give --out another place."

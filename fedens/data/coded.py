@@ -1,5 +1,6 @@
 """Columns of few distinct values: labels, client names and categories."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +36,9 @@ def as_name(value: Any) -> str:
 
 def in_order(values: Iterable[Any]) -> tuple[Any, ...]:
     """The distinct `values`: numbers first, by size, then text."""
-    return tuple(sorted(set(values), key=lambda value: (isinstance(value, str), value)))
+    distinct = dict.fromkeys(values)  # unlike a set, it keeps the runs that make sorting quick
+    texts = [value for value in distinct if isinstance(value, str)]
+    return (*sorted(value for value in distinct if not isinstance(value, str)), *sorted(texts))
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Coded:
         if held.all():
             return Coded(codes, self.values)
         renumbered = np.append(np.cumsum(held) - 1, -1).astype(np.int32)
-        return Coded(renumbered[codes], tuple(self.values[k] for k in np.flatnonzero(held)))
+        return Coded(renumbered[codes], tuple(itertools.compress(self.values, held.tolist())))
 
     def map(self, change: Callable[[Any], Any]) -> Self:
         """Each value changed. Values that become equal merge, and None empties the cell."""

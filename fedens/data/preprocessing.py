@@ -132,5 +132,5 @@ class Preprocessing:
     def _unscaled(self, x: NDArray[Any] | Table, rows: Indices) -> Tensor:
         if isinstance(x, Table):
             assert self.schema is not None
-            return torch.from_numpy(self.schema.encode(x[rows].by_key(), len(rows)))
+            return torch.from_numpy(self.schema.encode(x.by_key(), rows))
         return torch.from_numpy(x[rows].reshape(len(rows), math.prod(self.task.shape)))

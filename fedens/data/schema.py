@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fedens.data.limits import MAX_CATEGORIES, MAX_COLUMNS
+from fedens.data.rows import Indices
 from fedens.data.scaling import Floats, Moments
 from fedens.data.tabular.columns import Column, as_numbers, as_text, check_fit, key_of
 from fedens.data.wording import counted, listed
@@ -50,11 +51,11 @@ class Schema:
     def used(self) -> list[Feature]:
         return [feature for feature in self.features if feature.kind != "ignored"]
 
-    def encode(self, columns: Mapping[str, Column], rows: int) -> Floats:
+    def encode(self, columns: Mapping[str, Column], rows: Indices) -> Floats:
         """The unscaled features (rows, width) of `columns`, which are named by `key_of`."""
-        encoded, start = np.zeros((rows, self.width)), 0
+        encoded, start = np.zeros((len(rows), self.width)), 0
         for feature in self.used:
-            column = columns[key_of(feature.name)]
+            column = columns[key_of(feature.name)][rows]
             if feature.kind == "numeric":
                 numbers = as_numbers(column)
                 encoded[:, start] = np.where(np.isnan(numbers), feature.fill, numbers)

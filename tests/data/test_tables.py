@@ -78,9 +78,28 @@ def test_known_cells_give_known_features(set_up, write):
     assert result.train.y.tolist() == [2, 1, 0, 0]
 
 
+@pytest.mark.parametrize("copies", [1, 3], ids=["short", "long enough for Arrow's parser"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_other_spellings_read_the_same(set_up, birds, write, reference, spelling):
-    assert_same(set_up(source=write(SPELLINGS[spelling](birds)), **BIRDS), reference)
+def test_other_spellings_read_the_same(set_up, birds, write, spelling, copies):
+    rows = birds[:1] + birds[1:] * copies
+    reference = set_up(source=write(rows, "reference.csv"), **BIRDS)
+    assert_same(set_up(source=write(SPELLINGS[spelling](rows)), **BIRDS), reference)
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        ("\n,,\na,b,y\n<5,u,0\n", "line 306: '<5' in column 'a' is text among numbers"),
+        ('1,"u\nv",0\n<5,u,0\n', "line 305: '<5'"),
+        ('1, "u,v",0\n  \n "<5",u,0\n', "line 305: '<5'"),
+        ("1,u,0\n1,0\n", "line 304 has 2 cells"),
+        ('1,u,"0\n2,u,1\n', "line 303 has a quotation mark"),
+        ('1,"u"v,0\n', "line 303 has a quotation mark"),
+    ],
+)
+def test_a_fault_far_down_a_file_is_named_by_its_line(set_up, write, end, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        set_up(source=write("Title\na,b,y\n" + "1.5,u,0\n2,v,1\n" * 150 + end))
 
 
 @pytest.mark.parametrize(
@@ -114,6 +133,7 @@ def test_other_formats_read_the_same(set_up, birds, write, reference, tmp_path, 
         ("1 234|(5)|€7", [1234, -5, 7]),
         ("1,234.5|1e3|.5", [1234.5, 1000, 0.5]),
         ("50%|25 %|+100%", [0.5, 0.25, 1]),
+        ("1,5|-2|,25e1", [1.5, -2, 2.5]),
         ("1.125|2.250|3.500", [1.125, 2.25, 3.5]),
     ],
 )

@@ -73,7 +73,7 @@ def _as_sheet(array: Any) -> Sheet:
     if rows.dtype == object:
         rows = np.array([["" if cell is None else str(cell) for cell in row] for row in rows])
     cells = [pa.chunked_array([pa.array(column)]) for column in rows.T]
-    return Sheet("the array", [""] * len(cells), cells, range(len(rows)))
+    return Sheet("the array", [""] * len(cells), cells, np.arange(len(rows)))
 
 
 def _table(sheet: Sheet, schema: Schema, reading: DataSettings) -> Table:

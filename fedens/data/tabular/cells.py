@@ -83,14 +83,12 @@ class Cells:
         self, position: int, missing: Sequence[Label], demanded: bool
     ) -> NDArray[np.float64] | None:
         text = self._text(position)
-        absent = pa.array([*MISSING, *(str(value).lower() for value in missing)])
-        text = pc.if_else(pc.is_in(pc.ascii_lower(text), absent), None, text)
-        if self.decimal != "," and self._has_plain_points(position):
-            try:
-                return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            except pa.ArrowInvalid:
-                pass
+        absent = [*MISSING, *(str(value).lower() for value in missing)]
+        values = _without(text, [*absent, *PLACEHOLDERS])
+        if (plain := self._plain_numbers(position, values)) is not None:
+            return plain
 
+        text = _without(text, absent)
         encoded = text.dictionary_encode()
         codes, words = encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
         bare = _bare(words)
@@ -136,21 +134,32 @@ class Cells:
         grouped = self.sheet.separator != "," and (fits["."] & ~points).any()
         return None if commas.any() or proven or grouped else "."
 
-    def _has_plain_points(self, position: int) -> bool:
-        """Whether any point in the column is surely a decimal point."""
-        if "." in self._proven_marks[position]:
-            return True
-        return not pc.any(pc.match_substring(self._text(position), ".")).as_py()
+    def _plain_numbers(self, position: int, text: pa.Array) -> NDArray[np.float64] | None:
+        """The usual case, at the cost of one cast: bare numbers whose decimal mark is sure."""
+        marks = {self.decimal} if self.decimal else self._proven_marks[position]
+        if text.null_count == len(text) or ("." not in marks and _holds(text, ".")):
+            return None
+        if marks == {","}:
+            text = pc.replace_substring(text, ",", ".")
+        try:
+            # A cast goes on after a failure, and words a message for each.
+            text[:_SAMPLE_ROWS].cast(pa.float64())
+            return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            return None
 
     @cached_property
     def _proven_marks(self) -> list[set[str]]:
         """For each column, the decimal marks that its first numbers cannot be read without."""
-        proven: list[set[str]] = []
-        for cells in self.sheet.cells:
-            is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
-            sample = _bare(cells[:_SAMPLE_ROWS].drop_null()) if is_text else pa.array([], "string")
-            fits = {mark: _matches(sample, pattern) for mark, pattern in _NUMBER.items()}
-            proven.append({m for m, other in _OTHER_MARK.items() if (fits[m] & ~fits[other]).any()})
+        samples = [_text_sample(cells) for cells in self.sheet.cells]
+        # All columns at once, because compiling a pattern takes longer than matching a sample.
+        bare = _bare(pa.concat_arrays(samples))
+        owners = np.repeat(np.arange(len(samples)), [len(sample) for sample in samples])
+        fits = {mark: _matches(bare, pattern) for mark, pattern in _NUMBER.items()}
+        proven: list[set[str]] = [set() for _ in samples]
+        for mark, other in _OTHER_MARK.items():
+            for position in np.unique(owners[fits[mark] & ~fits[other]]):
+                proven[position].add(mark)
         return proven
 
     def _plain(self, position: int) -> pa.Array:
@@ -182,6 +191,22 @@ def _as_category(value: Label) -> str:
 def _is_numeric(cells: pa.Array) -> bool:
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return any(is_kind(cells.type) for is_kind in kinds)
+
+
+def _text_sample(cells: pa.ChunkedArray) -> pa.Array:
+    if cells.type not in (pa.string(), pa.large_string()):
+        return pa.array([], pa.large_string())
+    return cells[:_SAMPLE_ROWS].unique().drop_null().cast(pa.large_string())
+
+
+def _without(text: pa.Array, words: list[str]) -> pa.Array:
+    """`text` with nothing in place of these `words`, in any letter case."""
+    found = pc.is_in(pc.ascii_lower(text), pa.array(words, pa.string()))
+    return pc.if_else(found, None, text) if found.true_count else text
+
+
+def _holds(text: pa.Array, mark: str) -> bool:
+    return bool(pc.match_substring(text, mark).true_count)
 
 
 def _bare(cells: pa.Array) -> pa.Array:

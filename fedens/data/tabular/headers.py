@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fedens.data.tabular.columns import MISSING, PLACEHOLDERS, key_of
 from fedens.data.wording import listed
@@ -36,7 +36,7 @@ def _is_title(row: list[str], width: int) -> bool:
 
 
 def _is_header(row: list[str], below: list[list[str]], keys: set[str], where: str) -> bool:
-    columns = [[c for c in column if _is_value(c)] for column in itertools.zip_longest(*below)]
+    columns = itertools.zip_longest(*below, fillvalue="")
     pairs = [pair for pair in itertools.zip_longest(row, columns) if _is_value(pair[0])]
     if any(key_of(cell) in keys and cell not in (column or ()) for cell, column in pairs):
         return True
@@ -45,13 +45,9 @@ def _is_header(row: list[str], below: list[list[str]], keys: set[str], where: st
     counts_off = len(numbers) > 2 and numbers == [str(k) for k in range(len(numbers))]
     if counts_off and len(numbers) > _LONGEST_CHANCE_COUNT:
         return True
-    text_above_numbers = [
-        cell
-        for cell, column in pairs
-        if column
-        and not _NUMBER.fullmatch(cell)
-        and sum(bool(_NUMBER.fullmatch(c)) for c in column) > len(column) / 2
-    ]
+    text_above_numbers = any(
+        not _NUMBER.fullmatch(cell) and _is_mostly_numbers(column or ()) for cell, column in pairs
+    )
     if counts_off or (numbers and text_above_numbers):
         raise InputError(
             f"The first row of {where}, {listed(row, 6)}, may be a header or data. Set "
@@ -60,6 +56,11 @@ def _is_header(row: list[str], below: list[list[str]], keys: set[str], where: st
     if numbers or text_above_numbers:
         return not numbers
     return not any(cell in (column or ()) for cell, column in pairs)
+
+
+def _is_mostly_numbers(column: Iterable[str]) -> bool:
+    values = list(filter(_is_value, column))
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in values) > len(values) / 2
 
 
 def _is_value(cell: str | None) -> bool:

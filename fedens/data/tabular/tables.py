@@ -51,8 +51,7 @@ def from_sheet(sheet: Sheet, data: DataSettings) -> Source:
     if unlabelled:
         first = sheet.place(int(labels.codes.argmin()))
         notes.append(f"Left out for want of a label: {counted(unlabelled, 'row')}, from {first}.")
-        lines = np.asarray(sheet.lines)[kept].tolist()
-        sheet = replace(sheet, cells=[cells.take(kept) for cells in sheet.cells], lines=lines)
+        sheet = replace(sheet, cells=[c.take(kept) for c in sheet.cells], lines=sheet.lines[kept])
     _refuse_footer(sheet)
 
     cells, ignored = Cells(sheet, data.decimal), {}
