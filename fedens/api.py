@@ -150,10 +150,7 @@ def report(
 def inspect(config: Config = None, **settings: Any) -> dict[str, Any]:
     """What a run would make of the data, and how it would divide it. Nothing is trained."""
     request = Request.of(config, settings)
-    experiment = request.job().experiment
-    return sources.load(
-        experiment.data, experiment.partition, experiment.seed, request.data
-    ).summary()
+    return request.job().population(request.data).summary()
 
 
 def stability(config: Config = None, **settings: Any) -> Stability:
@@ -224,7 +221,7 @@ def load(
     if client is None and RunFolder(path).personal.is_file():
         logging.getLogger(__name__).warning(
             "This is the shared model, but the run's scores are those of its personal models. "
-            "For one of those, use fedens.load(folder, client=NAME)."
+            "For one of those, add --client NAME, or client=NAME in Python."
         )
     return load_model(path, model, trust_code, client)
 

@@ -187,6 +187,27 @@ def test_predict_matches_columns_by_name_and_keeps_formulas_text(command, tmp_pa
     assert command("predict", "out", "new.csv", "--out", "new.csv")[0] == 2
 
 
+def test_predict_writes_a_named_clients_own_probabilities(command, plants):
+    settings = ["--data", "plants.csv", "--label", "kind", "--strategy", "fedper", "--clients", 3]
+    assert command("run", *QUICK, *settings, "--out", "out")[0] == 0
+    _, out, err = command("predict", "out", "plants.csv", "--client", "1")
+    written = np.loadtxt(out.splitlines(), delimiter=",", skiprows=1, usecols=(1, 2, 3))
+    own, shared = (fedens.load("out", client=c).predict_proba("plants.csv") for c in ("1", None))
+    assert written == pytest.approx(own, abs=1e-7)
+    assert written != pytest.approx(shared, abs=1e-3)
+    assert not err
+    assert "--client NAME" in command("predict", "out", "plants.csv")[2]
+
+
+@pytest.mark.parametrize(("strategy", "has_own_test_set"), [("fedavg", True), ("ditto", False)])
+def test_inspect_shows_the_hold_out_that_the_run_uses(run, strategy, has_own_test_set):
+    x, y = np.random.default_rng(0).normal(size=(107, 2)), np.arange(107) % 2
+    settings = {"data": {"x": x[7:], "y": y[7:], "x_test": x[:7], "y_test": y[:7]}, "rounds": 1}
+    shown = fedens.inspect(strategy=strategy, **settings)
+    assert shown["train_rows"] == run(strategy=strategy, **settings).summary["train_rows"]
+    assert (shown["test_rows"] == 7) == has_own_test_set
+
+
 @pytest.mark.parametrize("scaling", ["none", "standard", "whiten"])
 def test_a_loaded_model_scores_raw_rows_as_the_run_did(run, scaling):
     rng = np.random.default_rng(0)
