@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 LR = 0.05
 
@@ -70,3 +74,13 @@ def draw_workload(rng: np.random.Generator) -> Workload:
         )
         if 3e8 < workload.flops < 1e10:
             return workload
+
+
+def table(rows: int) -> "pa.Table":
+    """Eight columns of numbers, one of categories and a label."""
+    import pyarrow as pa
+
+    rng = np.random.default_rng(0)
+    columns = {f"x{index}": rng.normal(size=rows).round(4) for index in range(8)}
+    columns |= {name: rng.choice(["red", "green", "blue"], rows) for name in ("kind", "label")}
+    return pa.table(columns)
