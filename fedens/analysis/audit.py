@@ -7,7 +7,6 @@ and each feature's range. A failed reconstruction does not prove privacy.
 """
 
 import math
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +21,8 @@ from fedens.federation.coordinator.server import Server
 from fedens.federation.learner import Learner
 from fedens.federation.privacy.settings import PrivacySettings
 from fedens.federation.setup.job import Job
-from fedens.federation.threads import single_threaded_torch
-from fedens.federation.workers.worker import Worker
 from fedens.randomness import keyed_bits, keyed_generator
-from fedens.runtime.local import LocalBackend
+from fedens.runtime.local import everyone, serving
 from fedens.strategies.channel import Clip
 from fedens.training.batches import shuffle
 from fedens.training.losses import row_losses
@@ -70,33 +67,28 @@ def audit_client(job: Job, data: Any, client: str | None, rows: int, iterations:
     what is left to an observer who knows every other client's update.
     """
     _check(rows, iterations)
-    population = job.population(data)
-    with (
-        single_threaded_torch(),
-        closing(Worker(job, population.shard(np.arange(len(population.names))))) as worker,
-    ):
-        server = Server(job, LocalBackend(worker))
-        experiment, everyone = server.experiment, worker.site.splits["train"]
+    with serving(job, everyone(job.population(data))) as (server, site):
+        experiment, pooled = server.experiment, site.splits["train"]
         position = _position(server, client)
-        first = everyone.offsets[position]
-        span = slice(first, min(first + rows, everyone.offsets[position + 1]))
-        own = Rows(everyone.x[span], everyone.y[span], np.array([0, span.stop - span.start]))
+        first = pooled.offsets[position]
+        span = slice(first, min(first + rows, pooled.offsets[position + 1]))
+        own = Rows(pooled.x[span], pooled.y[span], np.array([0, span.stop - span.start]))
 
         key = keyed_bits(experiment.seed, "train", 0, position)
         replay = Replay.of(server.learner, experiment.local, own.y, key)
         privacy = experiment.privacy or PrivacySettings(noise=1.0)
-        mean = everyone.x.mean(dim=0).expand_as(own.x)
+        mean = pooled.x.mean(dim=0).expand_as(own.x)
         # Equal rows with equal labels would get equal gradients, and never come apart.
         generator = keyed_generator(experiment.seed, "audit")
-        start = mean + 0.01 * everyone.x.std() * _normal(generator, own.x)
+        start = mean + 0.01 * pooled.x.std() * _normal(generator, own.x)
 
         update = replay.real_update(own)
         _require_faithful(replay, own.x, update)
         guesses = {"mean of the data": mean}
         for name, seen in _observations(update, privacy, generator).items():
             guess = _reconstruct(replay, seen, start, iterations)
-            guesses[name] = _matched(guess.clamp(*everyone.x.aminmax(dim=0)), own.x)
-    extent = float(everyone.x.max() - everyone.x.min())
+            guesses[name] = _matched(guess.clamp(*pooled.x.aminmax(dim=0)), own.x)
+    extent = float(pooled.x.max() - pooled.x.min())
     return Audit(
         server.roster.names[position], len(replay.batches), privacy, own.x, guesses, extent
     )

@@ -1,13 +1,18 @@
 """The `local` backend: one worker in this process, whose threads share out every call."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fedens.data import Population, RawShard
 from fedens.errors import RunError
+from fedens.federation.coordinator.server import Server
 from fedens.federation.driver import Session, drive
+from fedens.federation.setup.job import Job
+from fedens.federation.threads import single_threaded_torch
+from fedens.federation.workers.site import Site
 from fedens.federation.workers.worker import Worker
 from fedens.message import Message
 
@@ -28,7 +33,17 @@ class LocalBackend:
 
 def launch(session: Session) -> dict[str, Any]:
     assert session.population
-    everyone = session.population.shard(np.arange(len(session.population.names)))
     threads = session.job.experiment.runtime.workers or 1
-    with closing(Worker(session.job, everyone, threads)) as worker:
+    with closing(Worker(session.job, everyone(session.population), threads)) as worker:
         return drive(session, LocalBackend(worker))
+
+
+@contextmanager
+def serving(job: Job, shard: RawShard) -> Iterator[tuple[Server, Site]]:
+    """A federation set up as for a run, but with no folder, and with its clients in view."""
+    with single_threaded_torch(), closing(Worker(job, shard)) as worker:
+        yield Server(job, LocalBackend(worker)), worker.site
+
+
+def everyone(population: Population) -> RawShard:
+    return population.shard(np.arange(len(population.names)))

@@ -10,11 +10,8 @@ import fedens
 from fedens.analysis.stability.curvature import MOST_CLIENTS, Hessians
 from fedens.analysis.stability.poles import excited_poles
 from fedens.cli import main
-from fedens.data import load
-from fedens.federation.coordinator.server import Server
 from fedens.federation.setup.request import Request
-from fedens.federation.workers.worker import Worker
-from fedens.runtime.local import LocalBackend
+from fedens.runtime.local import everyone, serving
 from fedens.strategies.catalogue import STRATEGIES
 from fedens.strategies.server_rules import Wrapper
 
@@ -182,6 +179,11 @@ def test_unstable_local_training_leaves_no_margin():
 
 def test_it_names_what_it_leaves_out():
     assert fedens.stability(strategy="scaffold", **QUADRATIC).left_out == []
+    lone_round = fedens.stability(strategy="fedavg", data=CLIENTS, local={"clip": 0}, rounds=1)
+    assert lone_round.left_out == []
+    crawling = fedens.stability(strategy="fedavg", data=CLIENTS, local=LOCAL | {"lr": 1e-7})
+    assert not crawling.stable
+    assert "float32 cannot tell" in crawling.left_out[0]
     found = fedens.stability(
         data="quadratic",
         clients=MOST_CLIENTS + 12,
@@ -231,12 +233,11 @@ def test_curvature_agrees_with_the_exact_hessians():
     data = {"source": "moons", "rows": 200}
     model = {"name": "mlp", "width": 3, "layers": 1, "activation": "tanh"}
     job = Request.of({"data": data, "model": model}, {"clients": 3}).job()
-    population = load(job.experiment.data, job.experiment.partition, 0)
-    worker = Worker(job, population.shard(np.arange(3)))
-    Server(job, LocalBackend(worker))
-    site, weights = worker.site, np.array([0.5, 0.3, 0.2])
-    hessians = Hessians(site, np.arange(3), weights)
-    hessians.descend(20)
+    weights = np.array([0.5, 0.3, 0.2])
+    with serving(job, everyone(job.population())) as (_, site):
+        hessians = Hessians(site, np.arange(3), weights)
+        hessians.descend(20)
+        along_spectrum, along_sharpest = hessians.along_spectrum(), hessians.along_sharpest()
 
     def exact(client):
         rows, learner = site.splits["train"], site.learner
@@ -251,10 +252,21 @@ def test_curvature_agrees_with_the_exact_hessians():
 
     each = np.stack([exact(client) for client in range(3)])
     top = np.linalg.eigh(np.tensordot(weights, each, 1)).eigenvectors[:, -1]
-    np.testing.assert_allclose(hessians.along_spectrum()[:, -1], each @ top @ top, rtol=0.01)
+    np.testing.assert_allclose(along_spectrum[:, -1], each @ top @ top, rtol=0.01)
     sharpest = np.linalg.eigvalsh(each).max()
-    assert hessians.along_sharpest().max() == pytest.approx(sharpest, rel=0.02)
-    worker.close()
+    assert along_sharpest.max() == pytest.approx(sharpest, rel=0.02)
+
+
+def test_clients_keep_the_rows_that_they_would_in_a_run():
+    """Where clients hold out the test rows, a source's own test set makes no difference."""
+    x = np.random.default_rng(0).normal(size=(260, 3))
+    own = {"x": x[:200], "y": x[:200, 0] > 0}
+    settings = {"strategy": "fedavg", "clients": 2, "evaluation": {"test_set": "clients"}}
+    without, beside = (
+        fedens.stability(data=own | test, model={"name": "mlp", "width": 3}, **settings)
+        for test in ({}, {"x_test": x[200:], "y_test": x[200:, 0] > 0})
+    )
+    assert beside.to_json() == without.to_json()
 
 
 def test_the_command_answers_for_the_default_run(cli, tmp_path):

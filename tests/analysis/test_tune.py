@@ -7,11 +7,12 @@ import pytest
 
 import fedens
 from fedens.analysis.comparing.space import search_space
-from fedens.analysis.comparing.trial import Point, TuningShard, serving, validation_curve
+from fedens.analysis.comparing.trial import Point, TuningShard, validation_curve
 from fedens.analysis.comparing.tune import objective, tune
 from fedens.analysis.comparing.variants import Variant, variants_of
 from fedens.data import Task
 from fedens.federation.setup.request import Request
+from fedens.runtime.local import serving
 from fedens.strategies.catalogue import STRATEGIES
 
 TASK = Task("classification", (4,), (2,))
@@ -42,7 +43,7 @@ def test_a_trial_is_the_run_that_it_stands_for_but_holds_no_test_rows(run):
     job = own.job(3)
     shard, metrics = shard_of(job), run(job.experiment.tables()).metrics
     for _ in ("encoded", "remembered"):
-        with serving(job, shard) as server:
+        with serving(job, shard) as (server, _):
             curve = list(validation_curve(server))
             assert not server.roster.rows["test"].any()
         assert [point.round for point in curve][-6:] == [21, 23, 25, 27, 29, 30]

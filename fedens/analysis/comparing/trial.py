@@ -2,21 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, fields
-
-import numpy as np
 
 from fedens.data import Population, Preprocessing, RawShard, Rows, Shard
 from fedens.federation.coordinator.server import Server, diverged
 from fedens.federation.driver import LOSS_GROWTH_LIMIT
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.scores import scores
-from fedens.federation.setup.job import Job
-from fedens.federation.threads import single_threaded_torch
-from fedens.federation.workers.worker import Worker
 from fedens.message import Message, unnest
-from fedens.runtime.local import LocalBackend
+from fedens.runtime.local import everyone
 
 # Scoring can cost as much as training, and speed is judged by the logarithm of the round.
 _SCORING_GAP = 1.05
@@ -31,7 +25,7 @@ class TuningShard(RawShard):
 
     @classmethod
     def of(cls, population: Population) -> "TuningShard":
-        shard = population.shard(np.arange(len(population.names)))
+        shard = everyone(population)
         return cls(**{part.name: getattr(shard, part.name) for part in fields(shard)})
 
     def answer(self, question: Message) -> Message:
@@ -56,14 +50,12 @@ class Point:
     accuracy: float | None
 
 
-@contextmanager
-def serving(job: Job, shard: TuningShard) -> Iterator[Server]:
-    with single_threaded_torch(), closing(Worker(job, shard)) as worker:
-        yield Server(job, LocalBackend(worker))
-
-
 def validation_curve(server: Server) -> Iterator[Point]:
-    """Train as a run would, scoring each of the first 20 rounds and then one in every 5% more."""
+    """Train as a run would, scoring each of the first 20 rounds and then one in every 5% more.
+
+    A run is stopped by its training loss. A trial is stopped by its validation loss, later as a
+    rule, because the limit is relative to the lowest loss so far.
+    """
     schedule = SCHEDULES[server.experiment.schedule.name](server)
     state = schedule.init(server.learner.params, server.learner.buffers)
     rounds, scored, limit = server.experiment.rounds, 0, math.inf

@@ -14,12 +14,13 @@ import optuna
 from fedens.analysis.comparing.comparison import Tuning
 from fedens.analysis.comparing.identity import work_name
 from fedens.analysis.comparing.space import Axis, search_space
-from fedens.analysis.comparing.trial import Point, TuningShard, serving, validation_curve
+from fedens.analysis.comparing.trial import Point, TuningShard, validation_curve
 from fedens.analysis.comparing.variants import Variant
 from fedens.errors import DivergedError, InputError
 from fedens.federation.setup.job import Job
 from fedens.federation.storage.folder import RunFolder
 from fedens.randomness import keyed_bits
+from fedens.runtime.local import serving
 
 WORTH_OF_HALVING = 0.02  # the accuracy that reaching the targets in half the rounds is worth
 _HOPELESS_SLOWDOWN = 3
@@ -49,7 +50,7 @@ def tune(
         )
     population = job.population(variant.request.data)
     shard = TuningShard.of(population)
-    with serving(job, shard) as server:
+    with serving(job, shard) as (server, _):
         if not server.roster.rows["validation"].any():
             raise InputError(
                 "Tuning needs validation rows, and this data has none. Raise "
@@ -101,7 +102,7 @@ def _try(
     leader: Trial | None,
 ) -> Trial:
     curve, rounds = [], job.experiment.rounds
-    with suppress(DivergedError), serving(job, shard) as server:
+    with suppress(DivergedError), serving(job, shard) as (server, _):
         for point in validation_curve(server):
             curve.append(point)
             if targets and leader and point.round > _GRACE * rounds and _trails(curve, leader):

@@ -1,24 +1,24 @@
-"""Whether a strategy's feedback loop is stable on given clients, found without training."""
+"""Whether a strategy's feedback loop is stable on given clients, found without training.
 
-from contextlib import closing
+`curvature` measures the clients, `surrogate` runs the strategy on quadratics like them,
+`linearisation` reads off that round's matrices, `poles` judges those, and `result` shows it.
+"""
+
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from fedens.analysis.stability.curvature import Curvature, estimate_curvature
+from fedens.analysis.stability.curvature import estimate_curvature
 from fedens.analysis.stability.linearisation import Linearisation, NotLinearError
-from fedens.analysis.stability.poles import LinearRound
+from fedens.analysis.stability.poles import ROUNDING, LinearRound
 from fedens.analysis.stability.result import Direction, Stability
 from fedens.analysis.stability.surrogate import Surrogate
-from fedens.data import load
 from fedens.errors import InputError
-from fedens.federation.coordinator.server import Server
 from fedens.federation.setup.experiment import Experiment
 from fedens.federation.setup.job import Job
 from fedens.federation.threads import single_threaded_torch
-from fedens.federation.workers.worker import Worker
-from fedens.runtime.local import LocalBackend
+from fedens.runtime.local import everyone, serving
 from fedens.strategies.parts import Ensemble
 
 __all__ = ["Stability", "analyse"]
@@ -48,7 +48,9 @@ def analyse(job: Job, data: Any = None) -> Stability:
 
 
 def _analyse(name: str, job: Job, data: Any) -> Stability:
-    experiment, ensemble, curvature = _survey(job, data)
+    with serving(job, everyone(job.population(data))) as (server, site):
+        experiment, ensemble = server.experiment, server.learner.ensemble
+        curvature = estimate_curvature(site)
     strategy, left_out = job.strategy.linearised()
     lr, last = experiment.local.rate(0), max(experiment.rounds - 1, 1)
     sharpest = float(curvature.values.max())
@@ -70,7 +72,8 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
             f"curvature {sharpest:.3g}. Lower local.lr below {2 / sharpest:.3g}."
         )
     loop = actual.linear_round()
-    left_out = [*left_out, *_caveats(actual, loop, sharpest), *_left_out(experiment, ensemble)]
+    left_out = [*left_out, *_caveats(actual, loop, sharpest, experiment.rounds)]
+    left_out += _left_out(experiment, ensemble)
 
     columns = zip(curvature.values.T, loop.poles(), strict=True)
     directions = [
@@ -89,15 +92,6 @@ def _analyse(name: str, job: Job, data: Any) -> Stability:
     )
 
 
-def _survey(job: Job, data: Any) -> tuple[Experiment, Ensemble, Curvature]:
-    """Set the federation up as a run would, in this process, and measure its clients."""
-    experiment = job.experiment
-    population = load(experiment.data, experiment.partition, experiment.seed, data)
-    with closing(Worker(job, population.shard(np.arange(len(population.names))))) as worker:
-        server = Server(job, LocalBackend(worker))
-        return server.experiment, server.learner.ensemble, estimate_curvature(worker.site)
-
-
 def _require_linear_rounds(experiment: Experiment) -> None:
     if experiment.schedule.name != "rounds":
         raise NotLinearError(
@@ -114,7 +108,7 @@ def _require_linear_rounds(experiment: Experiment) -> None:
         )
 
 
-def _caveats(actual: Linearisation, loop: LinearRound, sharpest: float) -> list[str]:
+def _caveats(actual: Linearisation, loop: LinearRound, sharpest: float, rounds: int) -> list[str]:
     """Where this one round, at this one rate and gain, does not speak for a run."""
     surrogate, last, lr = actual.surrogate, actual.round_index, actual.lr
     local, notes = surrogate.local, []
@@ -131,7 +125,12 @@ def _caveats(actual: Linearisation, loop: LinearRound, sharpest: float) -> list[
             "The bias of any other gain. The server keeps a sum of the uploads, so a factor on "
             "them also moves the fixed point, and the gain margin is no room for tuning."
         )
-    if local.lr_decay:
+    if abs(loop.radius() - 1) <= ROUNDING:
+        notes.append(
+            f"Whether a pole within {ROUNDING:g} of the unit circle lies inside it. float32 cannot "
+            "tell, so it counts as not stable. A very low local.lr gives such a pole."
+        )
+    if local.lr_decay and rounds > 1:
         late = Linearisation(surrogate, last, local.rate(last))
         notes.append(
             f"The decay of local.lr from {lr:.3g}. At round {last + 1}'s {late.lr:.3g}, the "
