@@ -1,1 +1,1 @@
-"""Comparing, tuning, linearising and reporting runs."""
+"""Comparing and tuning strategies, their stability, the privacy audit, and reports."""

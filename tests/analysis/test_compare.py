@@ -240,11 +240,13 @@ def test_the_command(tmp_path, capsys):
     assert "Shared settings that differ" in shown.out
 
 
-def test_private_runs_compare_without_their_secret_costs(tmp_path):
+def test_private_runs_compare_without_their_secret_costs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr("fedens.analysis.comparing.runs._warmed_up", set())
     private = {"privacy": {"noise": 0.01, "clip": 2, "public": ["scores"]}}
     compared = fedens.compare(
         {"rounds": 3, "compare": {"private": private}},
-        strategies=["consensus", "private"],
+        strategies=["private", "consensus"],
         seeds=1,
         target=0.1,
         workers=1,
@@ -253,4 +255,5 @@ def test_private_runs_compare_without_their_secret_costs(tmp_path):
     entry = compared.record.strategies["private"]
     assert entry.rounds_to_target[0] >= 1
     assert entry.bytes_to_target == entry.total_seconds == [None]
-    assert "never" not in tables_of(compared.record)[1].rows[1]
+    assert "never" not in tables_of(compared.record)[1].rows[0]
+    assert len(list((tmp_path / "state/fedens/privacy").iterdir())) == 1  # a key for each run

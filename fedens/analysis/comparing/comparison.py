@@ -18,6 +18,11 @@ FILE_NAME = "comparison.json"
 Metric = Literal["test_accuracy", "test_loss", "distance"]
 
 
+def sign_of(metric: Metric) -> int:
+    """1 where higher is better, and −1 where lower is."""
+    return 1 if metric == "test_accuracy" else -1
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -74,6 +79,19 @@ class Comparison(Record):
     tuning_seed: int | None
     differences: dict[str, dict[str, Any]]  # shared setting → label → value, where labels differ
     strategies: dict[str, Entry]  # by label
+
+    @property
+    def scale(self) -> int:
+        """The factor by which scores are shown: accuracies are in percent."""
+        return 100 if self.metric == "test_accuracy" else 1
+
+    @property
+    def solo(self) -> Entry | None:
+        """The clients training alone, if some other label has their gains over that."""
+        entries = self.strategies.values()
+        if not any(entry.gain_over_solo for entry in entries):
+            return None
+        return next(entry for entry in entries if entry.strategy == "solo")
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from fedens.analysis.comparing.comparison import Metric
+from fedens.analysis.comparing.comparison import Metric, sign_of
 from fedens.data import Population
 from fedens.errors import DivergedError, InputError
 from fedens.federation.setup.config import read_tables
@@ -83,7 +83,8 @@ def _warm_up(job: Job, population: Population) -> None:
     """Loading the kernels takes longer than many a run, and would count against the first label."""
     experiment = job.experiment
     kind = f"{experiment.model.name} {experiment.runtime.trainer}"
-    if experiment.runtime.backend == "local" and kind not in _warmed_up:
+    # A private run is not timed, and a further round of it would be one that ε does not count.
+    if experiment.runtime.backend == "local" and not experiment.privacy and kind not in _warmed_up:
         brief = job.with_settings({"rounds": 1, "local": {"epochs": 1}})
         with tempfile.TemporaryDirectory() as scratch, suppress(DivergedError):
             launch.start(brief, RunFolder(Path(scratch)), population)
@@ -97,7 +98,7 @@ def read_outcome(
         return Outcome(place, failure)
     summary, lines = place.folder.read_summary(), place.folder.read_metrics()
     costs = _costs(lines, summary["setup_bytes"])
-    sign = 1 if metric == "test_accuracy" else -1
+    sign = sign_of(metric)
     reached = (
         cost
         for cost, line in zip(costs, lines, strict=True)

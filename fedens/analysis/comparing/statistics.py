@@ -21,7 +21,7 @@ def estimate(scores: Scores) -> Estimate | None:
     mean, count = fmean(known), len(known)
     if count == 1:
         return Estimate(mean=mean, low=None, high=None, count=1)
-    margin = _quantile(count) * stdev(known) / math.sqrt(count)
+    margin = t_quantile(count) * stdev(known) / math.sqrt(count)
     return Estimate(mean=mean, low=mean - margin, high=mean + margin, count=count)
 
 
@@ -53,9 +53,10 @@ def _p_value(gap: Estimate) -> float | None:
     """Two-sided, for a true mean of 0. Differences that do not vary allow no test."""
     if gap.high is None or gap.high - gap.mean <= 1e-9 * abs(gap.mean):
         return None
-    error = (gap.high - gap.mean) / _quantile(gap.count)
+    error = (gap.high - gap.mean) / t_quantile(gap.count)
     return float(2 * stdtr(gap.count - 1, -abs(gap.mean) / error))
 
 
-def _quantile(count: int) -> float:
+def t_quantile(count: int) -> float:
+    """The half-width of the interval for a mean of `count` values, in standard errors."""
     return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))

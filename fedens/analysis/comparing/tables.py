@@ -39,8 +39,8 @@ def _results(comparison: Comparison) -> Table:
             _interval(comparison, entry.score),
             _interval(comparison, entry.difference, "+"),
             _number(entry.difference.p_value if entry.difference else None, ".2g"),
-            _typical(mean, entry.total_bytes, _megabytes),
-            _typical(mean, entry.total_seconds, "{:.2f}".format),
+            _mean(entry.total_bytes, _megabytes),
+            _mean(entry.total_seconds, "{:.2f}".format),
             f"{entry.failures.count(None)}/{len(comparison.seeds)}",
         ]
         for label, entry in comparison.strategies.items()
@@ -82,22 +82,21 @@ def _to_target(comparison: Comparison) -> Table:
         ]
         for label, entry in comparison.strategies.items()
     ]
-    goal = f"{comparison.target * _scale(comparison):g}"
+    goal = f"{comparison.target * comparison.scale:g}"
     title = f"Cost of reaching {METRIC_NAMES[comparison.metric]} = {goal}"
     return Table("target", title, header, rows, "Medians over all seeds, failed ones included.")
 
 
 def _clients(comparison: Comparison) -> Table:
-    entries = comparison.strategies
+    entries, solo = comparison.strategies, comparison.solo
     gaining = {label: entry for label, entry in entries.items() if entry.gain_over_solo}
-    alone = next((entry for entry in entries.values() if entry.strategy == "solo"), None)
     rows = [
         [
             client,
             _interval(comparison, score),
             *(_interval(comparison, e.gain_over_solo.get(client), "+") for e in gaining.values()),
         ]
-        for client, score in (alone.per_client if alone and gaining else {}).items()
+        for client, score in (solo.per_client if solo else {}).items()
     ]
     return Table(
         "clients",
@@ -140,14 +139,10 @@ def _failures(comparison: Comparison) -> Table:
     return Table("failures", "Runs that failed", ["strategy", "seed", "cause"], rows)
 
 
-def _scale(comparison: Comparison) -> int:
-    return 100 if comparison.metric == "test_accuracy" else 1
-
-
 def _interval(comparison: Comparison, estimate: Estimate | None, sign: str = "") -> str:
     if estimate is None:
         return NOTHING
-    scale, digits = _scale(comparison), ".2f" if comparison.metric == "test_accuracy" else ".3g"
+    scale, digits = comparison.scale, ".2f" if comparison.metric == "test_accuracy" else ".3g"
     centre = f"{scale * estimate.mean:{sign}{digits}}"
     if estimate.high is None:
         return centre
@@ -162,13 +157,9 @@ def _megabytes(count: float) -> str:
     return f"{count / 1e6:,.1f}"
 
 
-def _typical(
-    centre: Callable[[list[float]], float],
-    values: Sequence[float | None],
-    show: Callable[[float], str],
-) -> str:
+def _mean(values: Sequence[float | None], show: Callable[[float], str]) -> str:
     known = [value for value in values if value is not None]
-    return show(centre(known)) if known else NOTHING
+    return show(mean(known)) if known else NOTHING
 
 
 def _median_or_never(values: Sequence[float | None], show: Callable[[float], str]) -> str:

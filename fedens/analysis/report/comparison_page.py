@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedens.analysis.charts import INK, MUTED, Chart, Legend, colour, short
-from fedens.analysis.comparing.comparison import Comparison, Entry, Estimate
+from fedens.analysis.comparing.comparison import Comparison, Entry, Estimate, sign_of
 from fedens.analysis.comparing.tables import tables_of
 from fedens.analysis.report.clients import label_map, read_partition, spaced
 from fedens.analysis.report.curves import (
@@ -37,7 +37,7 @@ def comparison_page(folder: Path, model: ModelSource | str | None, trust_code: b
     groups = {label: [read_history(run) for run in runs] for label, runs in finished.items()}
     tables = tables_of(comparison)
 
-    sign = 1 if metric == "test_accuracy" else -1
+    sign = sign_of(metric)
     means = {label: entry.score.mean for label, entry in entries.items() if entry.score}
     best = max(means, key=lambda label: sign * means[label], default=None)
     headlines = {"Strategies": str(len(entries)), "Seeds": str(len(seeds))}
@@ -114,8 +114,7 @@ def _learning(comparison: Comparison, groups: Groups) -> Topic:
 
 
 def _estimates(comparison: Comparison) -> list[Chart]:
-    entries, baseline = comparison.strategies, comparison.baseline
-    scale = 100 if comparison.metric == "test_accuracy" else 1
+    entries, baseline, scale = comparison.strategies, comparison.baseline, comparison.scale
     scores = {label: scale * np.array(entry.scores, float) for label, entry in entries.items()}
     height = max(1.9, 0.8 + (0.3 if max(map(len, entries)) <= 24 else 0.45) * len(entries))
 
@@ -160,11 +159,9 @@ def _estimates(comparison: Comparison) -> list[Chart]:
 
 
 def _beside_solo(comparison: Comparison) -> list[Chart]:
-    entries = comparison.strategies
-    solo = next((entry for entry in entries.values() if entry.strategy == "solo"), None)
-    if not (solo and any(entry.gain_over_solo for entry in entries.values())):
+    entries, solo, scale = comparison.strategies, comparison.solo, comparison.scale
+    if solo is None:
         return []
-    scale = 100 if comparison.metric == "test_accuracy" else 1
     names = sorted(solo.per_client, key=lambda name: solo.per_client[name].mean)
     shown = [names[rank] for rank in spaced(len(names))]
 
@@ -182,7 +179,7 @@ def _beside_solo(comparison: Comparison) -> list[Chart]:
         axes.set(xlabel=f"{AXIS_LABELS[comparison.metric]} alone", ylabel="change on joining")
         return legend
 
-    side = "above" if scale == 100 else "below"
+    side = "above" if sign_of(comparison.metric) > 0 else "below"
     caption = f"A mark is a client, on its own test rows. One {side} the line gains by joining."
     if len(shown) < len(names):
         caption += f" It shows {len(shown)} of the {len(names):,} clients."

@@ -107,9 +107,9 @@ def band(x: Floats, y: Floats) -> Band:
     """
     centre, radius = y.mean(0), np.zeros(y.shape[1])
     if len(y) > 1:
-        from scipy.special import stdtrit
+        from fedens.analysis.comparing.statistics import t_quantile  # which imports SciPy
 
-        radius = stdtrit(len(y) - 1, 0.975) * y.std(0, ddof=1) / np.sqrt(len(y))
+        radius = t_quantile(len(y)) * y.std(0, ddof=1) / np.sqrt(len(y))
     edges = np.linspace(0, len(centre), min(len(centre), MOST_POINTS) + 1).round().astype(int)
     firsts, counts = edges[:-1], np.diff(edges)
     return Band(

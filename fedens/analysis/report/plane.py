@@ -28,7 +28,9 @@ from fedens.federation.storage.saved_model import TrainedModel, load_model
 from fedens.models.classifier import NeuralODE
 
 _TITLE = "What the model learned"
-_GRID, _POINTS, _PATHS, _PATH_STEPS, _DEVIATIONS = 96, 401, 101, 12, 2.5
+_GRID = 96  # points a side, on which the boundary is found
+_POINTS, _PATHS, _PATH_STEPS = 401, 101, 12
+_DEVIATIONS = 2.5  # how far the picture reaches from the mean, where no row may be shown
 _HEIGHT = 3.7
 
 
