@@ -1,4 +1,4 @@
-"""A site's entry point: `fedens node`. See fedens/runtime/flower/deployment/client_app.py."""
+"""A site's entry point: `fedens node`. See fedens/runtime/flower/deployment/supernode.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The server's entry point: `fedens serve`. See fedens/runtime/flower/deployment/server_app.py."""
+"""The server's entry point: `fedens serve`. See fedens/runtime/flower/deployment/superlink.py."""
 
 import sys
 

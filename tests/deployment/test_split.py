@@ -139,6 +139,13 @@ def test_bad_input_writes_nothing(tmp_path, options, cause):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_user_that_is_not_two_numbers_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDENS_USER", "1000")
+    with pytest.raises(InputError, match="UID:GID"):
+        fedens.split(SMALL, out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_keys_are_never_overwritten(written):
     with pytest.raises(InputError, match="not empty"):
         fedens.split(SMALL, out=written[0])

@@ -61,7 +61,7 @@ def _tell_partition(message: Message, context: Context) -> Message:
 @server_app.main()
 def _main(grid: Grid, context: Context) -> None:
     if not _IS_SIMULATION:
-        raise InputError("This app is a simulation. For real SuperNodes, run the one in server/.")
+        raise InputError("This app is a simulation. For real SuperNodes, use `fedens serve`.")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     nodes, config = _nodes_by_partition(grid), context.run_config

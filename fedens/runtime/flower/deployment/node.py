@@ -87,7 +87,7 @@ class Node:
         call, scoring = wire.without_scoring(call)
         if scoring:
             scoring = worker.answer(Message(scoring.arrays, scoring.info | {"verb": "evaluate"}))
-        reply = wire.narrowed(train(worker, call))
+        reply = wire.narrowed(answer_train(worker, call))
         if has_state:
             tag = call.info["tag"]
             state = worker.answer(Message(info={"verb": "export_state", "accepted": tag}))
@@ -96,7 +96,7 @@ class Node:
         return wire.with_scoring(reply, scoring) if scoring else reply
 
 
-def train(worker: Worker, call: Message) -> Message:
+def answer_train(worker: Worker, call: Message) -> Message:
     if not worker.site.sizes("train").all():
         raise RefusalError("This site has fewer training rows than data.min_count.")
     return worker.answer(call)

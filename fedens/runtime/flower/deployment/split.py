@@ -8,6 +8,7 @@ run/                the run folder
 """
 
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,6 +48,7 @@ def split(
         raise InputError(f"{out} is not empty, and may hold keys. Give --out a new folder.")
     if len(set(sites)) < len(sites) or not all(sites):
         raise InputError(f"The sites {list(sites)} need a name each, and no two the same.")
+    user = _services_user()
     population = None if sites else job.population(data)
     names = population.names if population else sorted(sites)
     if len(names) > MAX_SITES:
@@ -61,13 +63,23 @@ def split(
         if population:
             for index, folder in enumerate(folders.values()):
                 population.write_client(index, folder / "data")
-        _write_folders(job, out, folders, host_names)
+        _write_folders(job, out, folders, host_names, user)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
     return folders
 
 
-def _write_folders(job: Job, out: Path, folders: dict[str, Path], host_names: list[Any]) -> None:
+def _services_user() -> str:
+    own = _UNPRIVILEGED_USER if os.getuid() == 0 else f"{os.getuid()}:{os.getgid()}"
+    user = os.environ.get("FEDENS_USER") or own
+    if not re.fullmatch(r"[0-9]+:[0-9]+", user):
+        raise InputError(f"FEDENS_USER is {user!r}. Give it as UID:GID, such as {own}.")
+    return user
+
+
+def _write_folders(
+    job: Job, out: Path, folders: dict[str, Path], host_names: list[Any], user: str
+) -> None:
     server = out / "server"
     for folder in (server, out / "link", out / "run"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -89,12 +101,9 @@ def _write_folders(job: Job, out: Path, folders: dict[str, Path], host_names: li
         public_keys[name] = keys.write_node_key(folder)
     (server / keys.NODES).write_bytes(tomli_w.dumps({"nodes": public_keys}).encode())
 
-    is_root = os.getuid() == 0
-    own = _UNPRIVILEGED_USER if is_root else f"{os.getuid()}:{os.getgid()}"
-    user = os.environ.get("FEDENS_USER", own)
     (out / ".gitignore").write_text("*\n")  # keys and rows
     (out / COMPOSE_FILE).write_text(compose_file(len(folders), user))
-    if is_root:
+    if os.getuid() == 0:
         uid, gid = map(int, user.split(":"))
         for path in (out, *out.rglob("*")):
             os.chown(path, uid, gid)

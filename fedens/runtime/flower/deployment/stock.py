@@ -9,12 +9,12 @@ from fedens.federation.scores import scores
 from fedens.federation.workers.worker import Worker
 from fedens.message import Message, unnest
 from fedens.models.layout import Layout
-from fedens.runtime.flower.deployment import node as site
+from fedens.runtime.flower.deployment.node import Node, answer_train
 from fedens.runtime.flower.deployment.policy import RefusalError
 from fedens.strategies.tally import Tally
 
 
-def train(node: site.Node, content: RecordDict) -> RecordDict:
+def train(node: Node, content: RecordDict) -> RecordDict:
     """Local SGD from the arrays in `content`, with FedProx's "proximal-mu" where it is sent."""
     config = _config(content)
     strategy = {"name": "fedprox", "mu": config.get("proximal-mu", 0.0)}
@@ -29,7 +29,7 @@ def train(node: site.Node, content: RecordDict) -> RecordDict:
             "weight_decay": config.get("weight-decay", 0.0),
         }
         arrays = {"client": torch.from_numpy(worker.site.ids), "buffers": buffers}
-        reply = site.train(worker, Message(arrays | {"broadcast/model": params}, info))
+        reply = answer_train(worker, Message(arrays | {"broadcast/model": params}, info))
         if failure := reply.info.get("failure"):
             raise DivergedError(f"Training diverged: {failure['cause']}. Lower local.lr.")
         sums, model = Tally.from_arrays(reply.arrays).sums, worker.site.learner.model
@@ -41,7 +41,7 @@ def train(node: site.Node, content: RecordDict) -> RecordDict:
     return RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
 
 
-def evaluate(node: site.Node, content: RecordDict) -> RecordDict:
+def evaluate(node: Node, content: RecordDict) -> RecordDict:
     """Loss and accuracy on the test rows, or with "split" = "validation" on those."""
     split = str(_config(content).get("split", "test"))
     with node.configured({"strategy": {"name": "fedavg"}}) as worker:
