@@ -108,9 +108,8 @@ def stability(loss: Loss, equilibrium: Data, tolerance: float = 1e-6) -> Stabili
     checks.positive(tolerance=tolerance)
     theta = checks.finite("equilibrium", equilibrium, "parameters")
     hessian = torch.autograd.functional.hessian(loss, torch.from_numpy(theta))
-    curvatures = np.linalg.eigvalsh(checks.finite_of_any_shape("The Hessian", hessian)).astype(
-        float
-    )
+    hessian = checks.finite_of_any_shape("The Hessian", hessian)
+    curvatures = np.linalg.eigvalsh(hessian).astype(float)
     zero = tolerance * max(np.abs(curvatures).max(), 1.0)
     slope = np.linalg.norm(_gradient(loss, theta))
     if not slope <= zero:

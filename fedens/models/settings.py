@@ -18,9 +18,7 @@ class ModelSettings(Section):
     name: str = "sanode"  # or "file.py:factory"
     dim: int = Field(default=32, ge=1, le=8192)  # of the encoded input
     width: int = Field(default=64, ge=1, le=65_536)
-    layers: int = Field(
-        default=2, ge=1, le=256
-    )  # the pieces of `node`, or the hidden layers of `mlp`
+    layers: int = Field(default=2, ge=1, le=256)  # pieces of `node`, or hidden layers of `mlp`
     activation: str = "relu"
     encoder: Literal["linear", "none", "conv"] = "linear"
     augment: int | None = Field(default=None, ge=0, le=8192)  # by default 8 for `anode`, else 0

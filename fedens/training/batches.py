@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 from fedens.data.rows import Indices
 from fedens.randomness import mix
 
-_mix = numba.njit(mix, inline="always")
+inlined_mix = numba.njit(mix, inline="always")
 
 
 @numba.njit(nogil=True, cache=True)
 def shuffle(order: Indices, key: np.uint64, epoch: int) -> None:
     """Fill `order` with the permutation of its indices that belongs to (key, epoch)."""
-    epoch_key = _mix(key ^ np.uint64(epoch))
+    epoch_key = inlined_mix(key ^ np.uint64(epoch))
     for row in range(len(order)):
         # Inside-out Fisher–Yates. The modulo's bias is below rows / 2⁶⁴.
-        other = np.int64(_mix(epoch_key ^ np.uint64(row)) % np.uint64(row + 1))
+        other = np.int64(inlined_mix(epoch_key ^ np.uint64(row)) % np.uint64(row + 1))
         order[row] = order[other]
         order[other] = row
 

@@ -10,14 +10,11 @@ from torch import Tensor
 
 from fedens.data.rows import Indices
 from fedens.models.seeding import CPU
-from fedens.randomness import mix
-from fedens.training.batches import shuffle, steps_per_epoch
+from fedens.training.batches import inlined_mix, shuffle, steps_per_epoch
 from fedens.training.plan import Members
 
 Keys = NDArray[np.uint64]
 BATCH_STREAM = np.uint64(1 << 63)  # keeps the keys of batches apart from those of shuffles
-
-_mix = numba.njit(mix, inline="always")
 
 
 class Batches(NamedTuple):
@@ -78,8 +75,8 @@ def _fill(
         epoch, batch = divmod(step, -(-len(order) // width))
         if batch == 0:
             shuffle(order, keys[client], first_epoch + epoch)
-        epoch_key = _mix(keys[client] ^ BATCH_STREAM ^ np.uint64(first_epoch + epoch))
-        batch_keys[client] = _mix(epoch_key ^ np.uint64(batch))
+        epoch_key = inlined_mix(keys[client] ^ BATCH_STREAM ^ np.uint64(first_epoch + epoch))
+        batch_keys[client] = inlined_mix(epoch_key ^ np.uint64(batch))
         lengths[client] = min(width, len(order) - batch * width)
         for slot in range(width):
             row = order[min(batch * width + slot, len(order) - 1)]

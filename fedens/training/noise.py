@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedens.randomness import keyed_bits, mix
+from fedens.randomness import keyed_bits
+from fedens.training.batches import inlined_mix
 from fedens.training.feed import Keys, on_device
 
 # How many trailing axes share one draw.
@@ -20,7 +21,6 @@ SHARED_AXES = {
     functional.dropout2d: 2,
     functional.dropout3d: 3,
 }
-_mix = numba.njit(mix, inline="always")
 
 
 class KeyedDropout(TorchFunctionMode):
@@ -56,9 +56,9 @@ class KeyedDropout(TorchFunctionMode):
 def _draw_masks(masks: NDArray[np.float32], keys: Keys, call: int, p: float) -> None:
     threshold, scale = np.uint64(p * 2**53), np.float32(1 / (1 - p) if p < 1 else 0)
     for client in range(len(keys)):
-        key, mask = _mix(keys[client] ^ np.uint64(call)), masks[client]
+        key, mask = inlined_mix(keys[client] ^ np.uint64(call)), masks[client]
         for index in range(len(mask)):
-            kept = _mix(key ^ np.uint64(index)) >> np.uint64(11) >= threshold
+            kept = inlined_mix(key ^ np.uint64(index)) >> np.uint64(11) >= threshold
             mask[index] = scale if kept else np.float32(0)
 
 
