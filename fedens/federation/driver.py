@@ -75,9 +75,7 @@ class _Driver:
         self.next_checkpoint = 0.0
         self.stopped_by_watcher = False
         evaluation = self.experiment.evaluation
-        if evaluation.patience and not (
-            evaluation.every and server.roster.rows["validation"].any()
-        ):
+        if evaluation.patience and not (evaluation.every and server.held_out["validation"]):
             raise InputError(
                 "evaluation.patience needs validation scores. Keep evaluation.every and "
                 "data.validation_fraction above 0."

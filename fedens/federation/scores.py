@@ -1,6 +1,6 @@
 """Scores of a model's outputs, from sums that clients can add up."""
 
-from collections.abc import Iterable
+import math
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedens.data.rows import Task
+from fedens.data.rows import Indices, Task
 from fedens.message import Arrays
+from fedens.strategies.tally import scalar
 from fedens.training.losses import row_losses
+
+Floats = NDArray[np.float64]
+Numbers = dict[str, NDArray[Any]]
 
 # Clients share no single row's score, so the federation's AUROC comes from histograms of log-odds.
 BINS = 4096
 _LOG_ODDS_LIMIT = 16.0
+_FEW_CLASSES = 16  # torch's softmax over fewer is several times faster when they are its rows
 
 
 def basic_sums(task: Task, outputs: Tensor, y: Tensor) -> Arrays:
-    losses = row_losses(task, outputs, y).double()
-    sums = {"rows": losses.new_tensor(len(y)), "loss": losses.sum()}
-    if task.kind == "classification":
-        sums["hits"] = (outputs.argmax(dim=1) == y).sum().double()
-    return sums
+    sums = {name: values.sum() for name, values in _by_row(task, outputs, y).items()}
+    return {name: scalar(total) for name, total in ({"rows": len(y)} | sums).items()}
 
 
-def class_sums(logits: Tensor, y: Tensor, min_count: int = 0) -> Arrays:
+def class_sums(logits: Tensor, y: Tensor, sizes: Indices, min_count: int = 0) -> Arrays:
     """For each class: its rows, the rows predicted as it, and the rows that are both.
 
-    A class with fewer than `min_count` rows is left out.
+    The rows are those of clients with these `sizes`. Each leaves out the classes of which it has
+    fewer than `min_count` rows.
     """
-    predicted = logits.argmax(dim=1)
-    groups = {"support": y, "predicted": predicted, "class_hits": y[predicted == y]}
-    sums = {
-        name: rows.bincount(minlength=logits.shape[1]).double() for name, rows in groups.items()
+    classes = logits.shape[1]
+    return {
+        name: torch.from_numpy(np.bincount(cells % classes, minlength=classes)).double()
+        for name, cells in _class_cells(logits, y, sizes, min_count).items()
     }
-    return {name: counts * (sums["support"] >= min_count) for name, counts in sums.items()}
 
 
 def score_histograms(logits: Tensor, y: Tensor) -> Arrays:
@@ -51,53 +53,106 @@ def score_histograms(logits: Tensor, y: Tensor) -> Arrays:
 
 def scores(sums: Arrays) -> dict[str, Any]:
     """Every score that `sums` allow, None where it is undefined."""
-    found: dict[str, Any] = {"loss": float(sums["loss"] / sums["rows"])}
-    if "hits" in sums:
-        found["accuracy"] = float(sums["hits"] / sums["rows"])
+    columns = _columns({name: total.numpy(force=True)[None] for name, total in sums.items()})
     if "support" in sums:
-        support, predicted, hits = (
-            sums[n].numpy(force=True) for n in ("support", "predicted", "class_hits")
-        )
-        present, named = support > 0, support + predicted > 0
-        recalls = hits[present] / support[present]
-        f1_scores = 2 * hits[named] / (support + predicted)[named]
-        # What was withheld is the rare classes, and without those both means would flatter.
-        rows = float(sums["rows"])
-        found["balanced_accuracy"] = _mean(recalls) if support.sum() == rows else None
-        found["macro_f1"] = _mean(f1_scores) if predicted.sum() == support.sum() == rows else None
-        histograms = sums.get("histograms", torch.zeros(2, 0, 0)).numpy(force=True)
-        found["auroc"] = _macro_auroc(zip(*histograms, strict=True))
+        others, own = sums.get("histograms", torch.zeros(2, 0, 0)).numpy(force=True)
+        wins = (own * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
+        columns["auroc"] = _mean_ratio(wins[None], (own.sum(axis=1) * others.sum(axis=1))[None])
+    return _records(columns)[0]
+
+
+def exact_scores(
+    task: Task, outputs: Tensor, y: Tensor, sizes: Indices, min_count: int = 0
+) -> list[dict[str, Any]]:
+    """Every score of each client, where their rows lie end to end, with `sizes` above 0."""
+    sums = {"rows": sizes} | {
+        name: np.add.reduceat(values, sizes.cumsum() - sizes)
+        for name, values in _by_row(task, outputs, y).items()
+    }
+    if task.kind != "classification":
+        return _records({"rows": sizes} | _columns(sums))
+    shape = (len(sizes), outputs.shape[1])
+    for name, cells in _class_cells(outputs, y, sizes, min_count).items():
+        sums[name] = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
+    own = sums["support"] * (sums["support"].sum(axis=1) == sizes)[:, None]
+    pairs = own * (sizes[:, None] - own)
+    wins = _wins(_log_odds(outputs).numpy(force=True), y.numpy(force=True), sizes, pairs > 0)
+    return _records({"rows": sizes} | _columns(sums) | {"auroc": _mean_ratio(wins, pairs)})
+
+
+def _by_row(task: Task, outputs: Tensor, y: Tensor) -> Numbers:
+    classifies = task.kind == "classification"
+    if classifies and outputs.shape[1] < _FEW_CLASSES:
+        losses = row_losses(task, outputs.T[None], y[None])[0]
+    else:
+        losses = row_losses(task, outputs, y)
+    found: Numbers = {"loss": losses.double().numpy(force=True)}
+    if classifies:
+        found["hits"] = _predicted(outputs) == y.numpy(force=True)
     return found
 
 
-def exact_scores(task: Task, outputs: Tensor, y: Tensor, min_count: int = 0) -> dict[str, Any]:
-    """Every score, for rows that lie in one place."""
-    sums = basic_sums(task, outputs, y)
-    if task.kind != "classification":
-        return {"rows": len(y), **scores(sums)}
-    sums |= class_sums(outputs, y, min_count)
-    log_odds, labels = _log_odds(outputs).numpy(force=True), y.numpy(force=True)
-    histograms, is_whole = [], sums["support"].sum() == len(y)
-    for label in np.flatnonzero(sums["support"].numpy(force=True)) if is_whole else ():
-        values, ranks = np.unique(log_odds[:, label], return_inverse=True)
-        cells = ranks + len(values) * (labels == label)
-        histograms.append(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1))
-    return {"rows": len(y), **scores(sums), "auroc": _macro_auroc(histograms)}
+def _predicted(logits: Tensor) -> Indices:
+    return logits.numpy(force=True).argmax(axis=1)
+
+
+def _class_cells(logits: Tensor, y: Tensor, sizes: Indices, min_count: int) -> Numbers:
+    """client·classes + class, for each row that one of the `class_sums` counts."""
+    first_cells = np.repeat(np.arange(len(sizes)) * logits.shape[1], sizes)
+    true, predicted = first_cells + y.numpy(force=True), first_cells + _predicted(logits)
+    groups = {"support": true, "predicted": predicted, "class_hits": true[true == predicted]}
+    if min_count <= 1:
+        return groups
+    cells, counts = np.unique(true, return_counts=True)
+    return {name: own[np.isin(own, cells[counts >= min_count])] for name, own in groups.items()}
+
+
+def _wins(log_odds: Floats, labels: Indices, sizes: Indices, wanted: NDArray[np.bool_]) -> Floats:
+    """(clients, classes): the pairs of a client's rows in which the class's own outranks another's.
+
+    Ties count half.
+    """
+    wins, owners = np.zeros(wanted.shape), np.arange(len(sizes)).repeat(sizes)
+    for label in np.flatnonzero(wanted.any(axis=0)):
+        rows = np.flatnonzero(wanted[:, label].repeat(sizes))
+        _, ranks = np.unique(log_odds[rows, label], return_inverse=True)
+        # Keys sort by client first, so one search serves them all.
+        keys, is_own = owners[rows] * len(rows) + ranks, labels[rows] == label
+        own, others = np.sort(keys[is_own]), np.sort(keys[~is_own])
+        clients = own // len(rows)
+        below = (others.searchsorted(own) + others.searchsorted(own, side="right")) / 2
+        below -= others.searchsorted(clients * len(rows))
+        wins[:, label] = np.bincount(clients, below, minlength=len(sizes))
+    return wins
+
+
+def _columns(sums: Numbers) -> Numbers:
+    """The scores but AUROC, from sums with a row for each client."""
+    rows = sums["rows"]
+    found = {"loss": sums["loss"] / rows}
+    if "hits" in sums:
+        found["accuracy"] = sums["hits"] / rows
+    if "support" in sums:
+        support, predicted, hits = (sums[name] for name in ("support", "predicted", "class_hits"))
+        # What was withheld is the rare classes, and without those both means would flatter.
+        has_labels, has_predictions = support.sum(axis=1) == rows, predicted.sum(axis=1) == rows
+        found["balanced_accuracy"] = _mean_ratio(hits, support * has_labels[:, None])
+        is_whole = (has_labels & has_predictions)[:, None]
+        found["macro_f1"] = _mean_ratio(2 * hits, (support + predicted) * is_whole)
+    return found
+
+
+def _mean_ratio(counts: NDArray[Any], totals: NDArray[Any]) -> NDArray[Any]:
+    """For each row, the mean of counts/totals over the classes with a total, or else None."""
+    ratios = np.divide(counts, totals, out=np.zeros(totals.shape), where=totals > 0)
+    classes = np.count_nonzero(totals, axis=1)
+    return np.where(classes > 0, ratios.sum(axis=1) / np.maximum(classes, 1), np.array(None))
+
+
+def _records(columns: Numbers) -> list[dict[str, Any]]:
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _log_odds(logits: Tensor) -> Tensor:
     return logits.double().softmax(dim=1).logit(eps=1e-15)
-
-
-def _macro_auroc(histograms: Iterable[Any]) -> float | None:
-    """The mean over classes of P(own row's score > other row's), ties counting half."""
-    areas = [
-        own @ (other.cumsum() - other / 2) / (own.sum() * other.sum())
-        for other, own in histograms
-        if own.any() and other.any()
-    ]
-    return _mean(np.array(areas))
-
-
-def _mean(values: NDArray[np.float64]) -> float | None:
-    return float(values.mean()) if len(values) else None

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedens.data.rows import Indices, Task
 from fedens.training.losses import row_losses
 from fedens.training.plan import Members, Plan, ScaledRows, Trained, Trainer
+from fedens.training.prediction import predict_each
 
 
 @dataclass
@@ -100,14 +101,14 @@ class Cohort:
 
     def loss(self, params: Tensor) -> Tensor:
         """Each client's mean loss on its training rows, at (size,) or (clients, size)."""
-        rows, losses = self.members.rows, []
-        for own, position in zip(
-            params.expand(len(self.ids), -1), self.members.positions, strict=True
-        ):
-            span = slice(*rows.offsets[position : position + 2])
-            outputs = self.trainer.predict(rows.x[span], own, self.buffers)
-            losses.append(row_losses(self.task, outputs, rows.y[span]).mean())
-        return torch.stack(losses)
+        rows, positions = self.members.rows, self.members.positions
+        outputs = predict_each(self.trainer, rows, positions, params, self.buffers)
+        sizes = rows.sizes(positions)
+        shifts = np.repeat(rows.offsets[positions + 1] - sizes.cumsum(), sizes)
+        losses = row_losses(self.task, outputs, rows.y[np.arange(len(shifts)) + shifts])
+        owners = torch.from_numpy(np.arange(len(sizes)).repeat(sizes)).to(losses.device)
+        totals = losses.new_zeros(len(sizes), dtype=torch.float64)
+        return totals.index_add_(0, owners, losses.double()).float() / self.tensor(sizes)
 
     def tensor(self, values: ArrayLike) -> Tensor:
         """Numbers by client as a float32 tensor on the cohort's device."""

@@ -125,6 +125,7 @@ class Strategy(Section):
 
     only_schedule: ClassVar[str | None] = None
     is_personal: ClassVar[bool] = False  # if so, clients hold out test rows whatever the source
+    pools_rows: ClassVar[bool] = False  # if so, the first client gets all the training rows
 
     weighting: Literal["samples", "uniform"] = "samples"
     output_filter: OutputFilterSetting = 0.0

@@ -48,6 +48,8 @@ class Central(Reference):
     Rows are pooled after each client has held some out, so it is scored on the usual ones.
     """
 
+    pools_rows = True
+
     def client_rule(self, ensemble: Ensemble) -> ClientRule:
         return Offline(ensemble.layout.size)
 

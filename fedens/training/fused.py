@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedens.data.rows import Indices, Task
+from fedens.data.rows import Indices, Rows, Task
 from fedens.errors import InputError
 from fedens.models.baselines import MLP
 from fedens.models.classifier import Affine, NeuralODE
@@ -17,7 +17,7 @@ from fedens.models.fields import Perceptron
 from fedens.models.flow import Flow
 from fedens.models.layout import Layout
 from fedens.models.tableaus import TABLEAUS
-from fedens.training.kernels.clients import Job, train_clients
+from fedens.training.kernels.clients import Job, predict_clients, train_clients
 from fedens.training.kernels.interpreter import run
 from fedens.training.kernels.networks import steps_per_piece
 from fedens.training.kernels.optimisers import new_optimiser
@@ -120,6 +120,21 @@ class FusedTrainer:
         run(machine, self._inputs(x), rows[:0], rows, logits)
         return torch.from_numpy(logits)
 
+    def predict_each(self, rows: Rows, positions: Indices, params: Tensor) -> Tensor:
+        """See `prediction.predict_each`."""
+        machine, sizes = self._machine(self._solver_steps, training=False), rows.sizes(positions)
+        logits = np.empty((sizes.sum(), self._classes), np.float32)
+        predict_clients(
+            machine,
+            self._vectors(params, len(positions)),
+            self._inputs(rows.x),
+            rows.offsets[positions],
+            sizes,
+            np.arange(sizes.max(initial=0)),
+            logits,
+        )
+        return torch.from_numpy(logits)
+
     def _job(self, members: Members, plan: Plan) -> Job:
         rows, size = members.rows, self._layout.size
         clients, sizes = len(members.positions), rows.sizes(members.positions)
@@ -127,7 +142,8 @@ class FusedTrainer:
         offset_scale, offset_rows = np.empty(clients, np.float32), unused
         if isinstance(offset, ScaledRows):
             offset_scale = _floats(offset.scale).reshape(clients)
-            offset, offset_rows = offset.shared, _floats(offset.rows).reshape(clients, size)
+            offset_rows = _floats(offset.rows).reshape(clients, size)
+            offset = offset.shared
 
         def each(values: np.ndarray, dtype: type) -> np.ndarray:
             # A copy, since numba would compile again for an array that is strided or read-only.

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from sklearn import metrics
@@ -14,6 +15,10 @@ def sample(classes):
     return Task("classification", (1,), (classes,)), logits.round(decimals=1), y
 
 
+def alone(task, logits, y, min_count=0):
+    return exact_scores(task, logits, y, np.array([len(y)]), min_count)[0]
+
+
 def reference(logits, y):
     probabilities, predicted = logits.double().softmax(dim=1), logits.argmax(dim=1)
     ranking = probabilities[:, 1] if logits.shape[1] == 2 else probabilities
@@ -26,31 +31,42 @@ def reference(logits, y):
     }
 
 
-@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("classes", [2, 5, 20])
 def test_scores_agree_with_scikit_learn(classes):
     task, logits, y = sample(classes)
     expected = reference(logits, y) | {"rows": 500}
-    assert exact_scores(task, logits, y) == pytest.approx(expected, abs=1e-4)
+    assert alone(task, logits, y) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
 def test_sums_over_clients_give_the_scores_of_the_pooled_rows(classes):
     task, logits, y = sample(classes)
     clients = zip(logits.split(7), y.split(7), strict=True)
-    parts = (basic_sums(task, *own) | class_sums(*own) | score_histograms(*own) for own in clients)
-    merged = Tally.merge(Tally(sums) for sums in parts)
-    assert scores(merged.sums) == pytest.approx(reference(logits, y), abs=1e-3)
+    merged = Tally.merge(Tally(basic_sums(task, *own) | score_histograms(*own)) for own in clients)
+    sums = merged.sums | class_sums(logits, y, np.array([200, 300]))
+    assert scores(sums) == pytest.approx(reference(logits, y), abs=1e-3)
+
+
+@pytest.mark.parametrize("min_count", [0, 1, 3])
+def test_clients_scored_together_get_what_each_would_alone(min_count):
+    (task, logits, y), sizes = sample(5), np.array([1, 2, 200, 7, 30, 260])
+    clients = list(zip(logits.split(sizes.tolist()), y.split(sizes.tolist()), strict=True))
+    together = exact_scores(task, logits, y, sizes, min_count)
+    assert together == [pytest.approx(alone(task, *own, min_count)) for own in clients]
+    assert together[2] == pytest.approx(reference(*clients[2]) | {"rows": 200}, abs=1e-4)
+    apart = Tally.merge(Tally(class_sums(*own, [len(own[1])], min_count)) for own in clients)
+    torch.testing.assert_close(class_sums(logits, y, sizes, min_count), apart.sums)
 
 
 def test_auroc_is_undefined_for_one_class():
     task, logits, y = sample(2)
-    assert exact_scores(task, logits[y == 1], y[y == 1])["auroc"] is None
+    assert alone(task, logits[y == 1], y[y == 1])["auroc"] is None
 
 
 def test_scores_by_class_are_null_once_a_class_is_withheld():
     task, logits, y = sample(5)
     rarest = int(y.bincount().min())
-    assert exact_scores(task, logits, y, rarest) == exact_scores(task, logits, y)
-    withheld = exact_scores(task, logits, y, rarest + 1)
+    assert alone(task, logits, y, rarest) == alone(task, logits, y)
+    withheld = alone(task, logits, y, rarest + 1)
     assert withheld["accuracy"] == pytest.approx(reference(logits, y)["accuracy"])
     assert withheld["balanced_accuracy"] is withheld["macro_f1"] is withheld["auroc"] is None

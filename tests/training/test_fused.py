@@ -22,6 +22,7 @@ from fedens.models.tableaus import TABLEAUS
 from fedens.training.fused import FusedTrainer, fused_obstacle
 from fedens.training.loop import LoopTrainer
 from fedens.training.plan import Members, Plan, ScaledRows
+from fedens.training.prediction import predict_each
 from fedens.training.settings import LocalSettings
 
 NO_BUFFERS = torch.zeros(0)
@@ -90,6 +91,8 @@ def assert_matches_loop(model, task=TASK, members=None, plan=None, **local):
     assert_close(*(trainer.gradient(members, plan.start, NO_BUFFERS) for trainer in (fused, loop)))
     x, params = members.rows.x, Layout.of_parameters(model).read(model)
     assert_close(*(trainer.predict(x, params, NO_BUFFERS) for trainer in (fused, loop)))
+    own = members.rows, members.positions, plan.start, NO_BUFFERS
+    assert_close(*(predict_each(trainer, *own) for trainer in (fused, loop)))
 
 
 @pytest.mark.parametrize("solver", TABLEAUS)

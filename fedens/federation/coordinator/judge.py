@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fedens.data import Population
@@ -53,10 +54,11 @@ class Judge:
         by_split, per_client = self._held_out(params, buffers, clusters, final)
         if self.central:
             task, (x, y) = self.learner.task, self.central
-            outputs = predict(self.learner, self.threads, x, params, buffers)
-            by_split["test"] = (
-                exact_scores(task, outputs, y) if final else scores(basic_sums(task, outputs, y))
-            )
+            [outputs] = predict(self.learner, self.threads, [x], params, buffers)
+            if final:
+                [by_split["test"]] = exact_scores(task, outputs, y, np.array([len(y)]))
+            else:
+                by_split["test"] = scores(basic_sums(task, outputs, y))
         found = {
             f"{_PREFIXES[split]}_{name}": value
             for split, values in by_split.items()
@@ -81,7 +83,7 @@ class Judge:
         )
         by_split = {split: scores(own) for split in _PREFIXES if (own := unnest(split, sums))}
         for split, values in by_split.items():
-            held, scored = self.server.roster.rows[split].sum(), sums[f"{split}/rows"]
-            if scored < held:  # a deployment goes on without the sites that are away
-                values["missing_rows"] = int(held) - int(scored)
+            # A deployment goes on without the sites that are away.
+            if missing := self.server.held_out[split] - int(sums[f"{split}/rows"]):
+                values["missing_rows"] = missing
         return by_split, per_client

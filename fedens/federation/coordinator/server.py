@@ -23,7 +23,6 @@ from fedens.federation.setup.job import Job
 from fedens.federation.setup.system import dealt
 from fedens.message import Arrays, Message, nest
 from fedens.settings import at_round
-from fedens.strategies.references import Central
 from fedens.strategies.tally import Tally
 from fedens.training.batches import steps_per_epoch
 
@@ -70,12 +69,13 @@ class Server:
                 "No client has enough training rows to take part. Lower data.min_count, or use "
                 "fewer clients."
             )
-        if not (rows.all() or isinstance(job.strategy, Central)):
+        if not (rows.all() or job.strategy.pools_rows):
             too_small = self.roster.describe(np.flatnonzero(rows == 0))
             log.warning(f"Left out, with fewer training rows than data.min_count: {too_small}.")
         self.job = job.with_settings(self._resolved(job, int(rows.sum())))
         self.experiment = self.job.experiment
         self.eligible = np.flatnonzero(rows)
+        self.held_out = {s: int(self.roster.rows[s].sum()) for s in ("validation", "test")}
         self.terms = self._terms()
 
     @property
@@ -174,7 +174,7 @@ class Server:
         per_client: bool = False,
     ) -> tuple[Arrays, dict[str, dict[str, Any]]]:
         """Sums over the clients' held-out rows, under `split/`, and split → name → scores."""
-        splits = [split for split in ("validation", "test") if self.roster.rows[split].any()]
+        splits = [split for split, rows in self.held_out.items() if rows]
         info = {"splits": splits, "detailed": detailed or per_client, "per_client": per_client}
         call = Message({"model": params, "buffers": buffers, **(clusters or {})}, info)
         workers = range(self.link.backend.workers) if splits else ()

@@ -1,93 +1,87 @@
 """Scoring a model on the rows that a worker's clients hold out."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, islice
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedens.data.rows import Indices
+from fedens.data.rows import Indices, Rows
 from fedens.federation.learner import Learner
 from fedens.federation.scores import basic_sums, class_sums, exact_scores, score_histograms
 from fedens.federation.threads import Threads
 from fedens.federation.workers.site import Site
 from fedens.message import Arrays, Message, nest
 from fedens.models.tableaus import TABLEAUS
-from fedens.strategies.tally import Tally
+from fedens.strategies.tally import take_rows
+from fedens.training.prediction import predict_each
 
 _BLOCK_ROWS = 1024
 
 
 def predict(
-    learner: Learner, threads: Threads, x: Tensor, params: Tensor, buffers: Tensor
-) -> Tensor:
-    blocks = x.split(_BLOCK_ROWS)
-    return torch.cat(
-        list(threads.map(lambda x: learner.trainer.predict(x, params, buffers), blocks))
-    )
+    learner: Learner, threads: Threads, inputs: Sequence[Tensor], params: Tensor, buffers: Tensor
+) -> list[Tensor]:
+    """One model's outputs for each of `inputs`, whose blocks the threads share."""
+    blocks = [x.tensor_split(-(-len(x) // _BLOCK_ROWS)) for x in inputs]
+    work = partial(learner.trainer.predict, params=params, buffers=buffers)
+    outputs = threads.map(work, list(chain.from_iterable(blocks)))
+    return [torch.cat(list(islice(outputs, len(own)))) for own in blocks]
 
 
 def evaluate_clients(site: Site, call: Message) -> Message:
     """Sums for each split that `call` names and, on request, each client's own scores."""
     task, min_count = site.learner.task, site.experiment.data.min_count or 0
+    splits = {split: site.splits[split] for split in call.info["splits"]}
+    splits = {split: rows for split, rows in splits.items() if len(rows.y)}
     sums: Arrays = {}
     per_client = {}
-    for split in call.info["splits"]:
-        sizes = site.sizes(split)
-        positions = np.flatnonzero(sizes)
-        if not len(positions):
+    all_outputs = _outputs(site, list(splits.values()), call.arrays)
+    for (split, rows), outputs in zip(splits.items(), all_outputs, strict=True):
+        sums |= nest(split, basic_sums(task, outputs, rows.y))
+        if not call.info["detailed"]:
             continue
-        outputs, y = _outputs(site, split, positions, call.arrays)
-        sums |= nest(split, basic_sums(task, outputs, y))
-        lengths = sizes[positions].tolist() if call.info["detailed"] else []
-        if call.info["detailed"] and task.kind == "classification":
-            sums |= nest(split, _detailed_sums(outputs, y, lengths, min_count))
+        sizes = np.diff(rows.offsets)
+        if task.kind == "classification":
+            sums |= nest(split, class_sums(outputs, rows.y, sizes, min_count))
+            if min_count <= 1:  # a bin of a histogram rests on single rows
+                sums |= nest(split, score_histograms(outputs, rows.y))
         if call.info["per_client"]:
-            clients = zip(
-                site.ids[positions], outputs.split(lengths), y.split(lengths), strict=True
-            )
-            per_client[split] = [
-                [int(client), exact_scores(task, own, labels, min_count)]
-                for client, own, labels in clients
-            ]
+            found = exact_scores(task, outputs, rows.y, sizes[sizes > 0], min_count)
+            per_client[split] = list(zip(site.ids[sizes > 0].tolist(), found, strict=True))
     return Message(sums, {"per_client": per_client})
 
 
-def _outputs(site: Site, split: str, positions: Indices, sent: Arrays) -> tuple[Tensor, Tensor]:
-    learner, rows, buffers = site.learner, site.splits[split], sent["buffers"]
-    x, y = rows.x, rows.y
-    if rows.sizes(positions).sum() < len(y):
-        spoken_for = torch.from_numpy(np.repeat(site.sizes(split) > 0, np.diff(rows.offsets)))
-        x, y = x[spoken_for], y[spoken_for]
+def _outputs(site: Site, splits: list[Rows], sent: Arrays) -> list[Tensor]:
+    learner, buffers = site.learner, sent["buffers"]
     # An adaptive solver shares its steps over a batch, which would couple the clients.
     if not learner.is_personal and site.experiment.model.solver in TABLEAUS:
-        return predict(learner, site.threads, x, sent["model"], buffers), y
+        return predict(learner, site.threads, [rows.x for rows in splits], sent["model"], buffers)
 
-    def predict_each(block: Indices) -> Tensor:
-        spans = map(slice, rows.offsets[block].tolist(), rows.offsets[block + 1].tolist())
-        models = zip(spans, own_models(site, block, sent), strict=True)
-        return torch.cat([learner.trainer.predict(rows.x[s], own, buffers) for s, own in models])
+    def predict_block(rows: Rows, block: Indices) -> Tensor:
+        return predict_each(learner.trainer, rows, block, _own_models(site, block, sent), buffers)
 
-    count = max(-(-len(positions) // site.cohort_limit), min(site.threads.count, len(positions)))
-    return torch.cat(list(site.threads.map(predict_each, np.array_split(positions, count)))), y
+    outputs = []
+    for rows in splits:
+        positions, threads = np.flatnonzero(np.diff(rows.offsets)), site.threads
+        count = max(-(-len(positions) // site.cohort_limit), min(threads.count, len(positions)))
+        blocks = threads.map(partial(predict_block, rows), np.array_split(positions, count))
+        outputs.append(torch.cat(list(blocks)))
+    return outputs
 
 
-def own_models(site: Site, positions: Indices, sent: Arrays) -> Tensor:
-    """(clients, size): the model of each client's cluster, its personal one, or the global one."""
+def _own_models(site: Site, positions: Indices, sent: Arrays) -> Tensor:
+    """A row for each client, of its cluster's model or its personal one, or the global model."""
     model = sent["model"]
     if "cluster" in sent:
         # Cluster −1 is that of the clients that have joined none.
-        return torch.cat([sent["cluster_models"], model[None]])[
-            sent["cluster"][site.ids[positions]]
-        ]
+        clusters = sent["cluster"].numpy(force=True)[site.ids[positions]]
+        models = torch.cat([sent["cluster_models"], model[None]])
+        return take_rows(models, clusters % len(models))
     personal = None
     if site.learner.is_personal:
         rule = site.learner.controller.client_rule
         personal = rule.personal_models(model, site.store.read(positions))
-    return model.expand(len(positions), -1) if personal is None else personal
-
-
-def _detailed_sums(logits: Tensor, y: Tensor, lengths: list[int], min_count: int) -> Arrays:
-    if min_count <= 1:
-        return class_sums(logits, y) | score_histograms(logits, y)
-    # A bin of a histogram rests on single rows, so those are withheld.
-    clients = zip(logits.split(lengths), y.split(lengths), strict=True)
-    return Tally.merge(Tally(class_sums(own, labels, min_count)) for own, labels in clients).sums
+    return model if personal is None else personal

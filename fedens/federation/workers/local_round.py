@@ -85,7 +85,7 @@ class _LocalRound:
                 rejected = torch.from_numpy(broken).to(device)
                 buffers = buffers.index_fill(0, rejected, 0)
                 update = replace(update, delta=update.delta.index_fill(0, rejected, 0))
-        self._small_sums.append(counts | {"loss": weights @ loss})
+        self._small_sums.append(counts | {"loss": float(weights @ loss)})
 
         weighting = torch.as_tensor(weights, device=device)
         tally = controller.summarise(update, weighting, cohort.ids)

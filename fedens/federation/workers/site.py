@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedens.data.rows import Indices, Rows, Shard
 from fedens.errors import InputError
 from fedens.federation.learner import Learner
 from fedens.federation.setup.experiment import Experiment
+from fedens.federation.setup.job import Job
 from fedens.federation.threads import Threads
 from fedens.federation.workers.store import StateStore
 from fedens.models.tableaus import TABLEAUS
@@ -32,10 +34,9 @@ class Site:
     cohort_limit: int  # clients
 
     @classmethod
-    def of(
-        cls, experiment: Experiment, learner: Learner, shard: Shard, ids: Indices, threads: Threads
-    ) -> Self:
+    def of(cls, job: Job, learner: Learner, shard: Shard, ids: Indices, threads: Threads) -> Self:
         _keep_freed_pages()
+        experiment, shard = job.experiment, _as_used(shard, job, learner, ids)
         memory = experiment.runtime.memory_mb * 2**20
         store = StateStore(learner.controller.client_state(learner.params), len(ids), memory)
         ensemble = learner.ensemble
@@ -53,12 +54,6 @@ class Site:
         limit = memory // threads.count // client_bytes
         if learner.device == "cpu":
             limit = min(limit, max(_CACHED_COHORT_BYTES // learner.params.nbytes, _FEWEST_CLIENTS))
-        faults, task = experiment.faults, learner.task
-        if faults and faults.kind == "label-flip":
-            faulty = faults.faulty(ensemble.clients, experiment.seed)[ids]
-            shard = replace(
-                shard, train=with_flipped_labels(shard.train, faulty, *task.output_shape)
-            )
         splits = {name: rows.to(learner.device) for name, rows in vars(shard).items()}
         return cls(experiment, learner, splits, ids, store, threads, max(limit, 1))
 
@@ -69,6 +64,29 @@ class Site:
         """Each client's rows in `split`: 0 where they are too few to be spoken for."""
         sizes = np.diff(self.splits[split].offsets)
         return np.where(sizes >= (self.experiment.data.min_count or 0), sizes, 0)
+
+
+def _as_used(shard: Shard, job: Job, learner: Learner, ids: Indices) -> Shard:
+    """The clients' rows, after the settings that move, spoil or withhold some."""
+    experiment, train, clients = job.experiment, shard.train, learner.ensemble.clients
+    if job.strategy.pools_rows:
+        if len(ids) < clients:
+            name = experiment.strategy["name"]
+            raise InputError(f"{name} needs all rows in one process. Use --backend local.")
+        train = replace(train, offsets=np.r_[0, np.full(clients, len(train.y))])
+    if (faults := experiment.faults) and faults.kind == "label-flip":
+        faulty = faults.faulty(clients, experiment.seed)[ids]
+        train = with_flipped_labels(train, faulty, *learner.task.output_shape)
+    fewest = experiment.data.min_count or 0
+    return Shard(train, _spoken_for(shard.validation, fewest), _spoken_for(shard.test, fewest))
+
+
+def _spoken_for(rows: Rows, min_count: int) -> Rows:
+    sizes = np.diff(rows.offsets)
+    kept = torch.from_numpy((sizes >= min_count).repeat(sizes))
+    if kept.all():
+        return rows
+    return Rows(rows.x[kept], rows.y[kept], np.r_[0, (sizes * (sizes >= min_count)).cumsum()])
 
 
 def _holds_the_interpreter(experiment: Experiment, learner: Learner) -> bool:

@@ -56,10 +56,8 @@ class StateStore:
         self.require_room(fresh)
         spare = np.concatenate([self._spare, self._slots_used + np.arange(fresh)])
         self._slots_used += fresh
-        self._pending_slots[positions], self._spare = (
-            spare[: len(positions)],
-            spare[len(positions) :],
-        )
+        self._pending_slots[positions] = spare[: len(positions)]
+        self._spare = spare[len(positions) :]
         self._pending_tag, self._pending = tag, positions
 
     def write(self, positions: Indices, state: Arrays) -> None:

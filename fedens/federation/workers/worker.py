@@ -1,12 +1,10 @@
 """A worker holds some clients' rows and state, and answers the server's calls."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
-from fedens.data import Preprocessing, RawShard, Shard
-from fedens.errors import InputError
+from fedens.data import Preprocessing, RawShard
 from fedens.federation.learner import Learner
 from fedens.federation.setup.job import Job
 from fedens.federation.threads import Threads
@@ -14,7 +12,6 @@ from fedens.federation.workers.evaluation import evaluate_clients
 from fedens.federation.workers.local_round import train_clients
 from fedens.federation.workers.site import Site
 from fedens.message import Message, nest, unnest
-from fedens.strategies.references import Central
 
 
 class Worker:
@@ -57,9 +54,7 @@ class Worker:
         )
         learner = Learner.of(self.job, preprocessing.task, call.info["clients"])
         shard, ids = self.raw.prepare(preprocessing), call.arrays["ids"].numpy(force=True)
-        if isinstance(self.job.strategy, Central):
-            shard = _pooled(shard, call.info["clients"])
-        self._site = site = Site.of(self.job.experiment, learner, shard, ids, self.threads)
+        self._site = site = Site.of(self.job, learner, shard, ids, self.threads)
         sizes = {
             split: torch.from_numpy(site.sizes(split)) for split in ("train", "validation", "test")
         }
@@ -75,12 +70,3 @@ class Worker:
         positions = self.site.positions(call.arrays["client"])
         self.site.store.restore(positions, unnest("state", call.arrays))
         return Message()
-
-
-def _pooled(shard: Shard, clients: int) -> Shard:
-    """All training rows go to the first client. Held-out rows stay where they are."""
-    offsets = shard.train.offsets.copy()
-    if len(offsets) <= clients:
-        raise InputError("central needs all rows in one process. Use --backend local.")
-    offsets[1:] = offsets[-1]
-    return replace(shard, train=replace(shard.train, offsets=offsets))

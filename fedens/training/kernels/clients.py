@@ -78,6 +78,25 @@ def train_clients(machine: Machine, optimiser: Optimiser, job: Job, clients: Ind
     restore_denormals(mode)
 
 
+@entry_point
+def predict_clients(
+    machine: Machine,
+    params: Floats,
+    x: Floats,
+    first_rows: Indices,
+    sizes: Indices,
+    counting: Indices,
+    logits: Floats,
+) -> None:
+    """Fill `logits` with each client's, end to end. `counting` is 0, 1, … up to the largest."""
+    done = 0
+    for client in range(len(sizes)):
+        copy(machine.weights, params[client % len(params)], len(machine.weights))
+        own, batch = x[first_rows[client] :], counting[: sizes[client]]
+        run(machine, own, batch[:0], batch, logits[done:])
+        done += sizes[client]
+
+
 @inlined
 def _descend(
     machine: Machine, optimiser: Optimiser, step: Step, count: int, no_rows: Indices
