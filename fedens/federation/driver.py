@@ -16,6 +16,7 @@ import torch
 from fedens.data import Population
 from fedens.errors import InputError, RunError, WorkerLostError
 from fedens.federation.backend import Backend
+from fedens.federation.coordinator.client_state import export_clients, import_clients
 from fedens.federation.coordinator.judge import Judge
 from fedens.federation.coordinator.server import Server, diverged
 from fedens.federation.privacy.ledger import Ledger
@@ -23,7 +24,13 @@ from fedens.federation.schedules.catalogue import SCHEDULES, Schedule
 from fedens.federation.schedules.private import PrivateRounds
 from fedens.federation.setup.experiment import available_cores
 from fedens.federation.setup.job import Job
-from fedens.federation.storage.checkpoint import Candidate, Checkpoint, Progress
+from fedens.federation.storage.checkpoint import (
+    Candidate,
+    Checkpoint,
+    Pieces,
+    Progress,
+    require_room,
+)
 from fedens.federation.storage.folder import RunFolder
 from fedens.federation.storage.results import write_results
 from fedens.federation.threads import Threads, single_threaded_torch
@@ -80,6 +87,8 @@ class _Driver:
                 "evaluation.patience needs validation scores. Keep evaluation.every and "
                 "data.validation_fraction above 0."
             )
+        if not server.link.backend.keeps_state:
+            require_room(self.folder, self.experiment, server.learner)
         self.identity = server.job.identity()
         self.schedule: Schedule
         if self.experiment.privacy:
@@ -223,15 +232,14 @@ class _Driver:
         began = time.perf_counter()
         seconds = 0.0 if self.experiment.privacy else began - self.clock_zero
         progress = replace(self.progress, seconds=seconds)
-        clients = self.server.export_clients()
-        Checkpoint(self.identity, progress, self.folder.sync_metrics(), clients).write(self.folder)
+        clients, metrics_bytes = export_clients(self.server), self.folder.sync_metrics()
+        first, rest = next(clients), Pieces.write(self.folder, clients)
+        Checkpoint(self.identity, progress, metrics_bytes, first, rest).write(self.folder)
         self.server.link.checkpointed = dict(self.server.link.accepted)
-        ended = time.perf_counter()
-        self.next_checkpoint = ended + max(
-            _CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (ended - began)
-        )
+        self._plan_checkpoint(began)
 
     def _restore(self) -> None:
+        began = time.perf_counter()
         checkpoint = Checkpoint.read(self.folder, self.server.learner.device)
         checkpoint.require_same(self.identity)
         if checkpoint.progress.rounds > self.experiment.rounds:
@@ -239,10 +247,16 @@ class _Driver:
                 f"This run has already done {checkpoint.progress.rounds} rounds. --rounds is the "
                 "total, so give at least that many."
             )
-        self.server.import_clients(checkpoint.clients)
+        import_clients(self.server, checkpoint.all_clients(self.folder))
+        checkpoint.pieces.drop_others(self.folder)
         self.folder.cut_metrics(checkpoint.metrics_bytes)
         self.progress = checkpoint.progress
-        self.next_checkpoint = time.perf_counter() + _CHECKPOINT_SECONDS
+        self._plan_checkpoint(began)
+
+    def _plan_checkpoint(self, began: float) -> None:
+        ended = time.perf_counter()
+        pause = max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * (ended - began))
+        self.next_checkpoint = ended + pause
 
     def _fingerprint(self) -> str:
         if self.session.population:

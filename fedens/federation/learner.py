@@ -70,6 +70,11 @@ class Learner:
         return str(self.params.device)
 
     @cached_property
+    def state_bytes(self) -> int:
+        """Of one client."""
+        return sum(array.nbytes for array in self.controller.client_state(self.params).values())
+
+    @cached_property
     def habits(self) -> Habits:
         bare = replace(self.controller, channel=(), vectors=())
         return observe(bare, self.trainer, self.task, self.params, self.buffers)

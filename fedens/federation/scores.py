@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedens.data.rows import Indices, Task
 from fedens.message import Arrays
@@ -19,7 +19,7 @@ Numbers = dict[str, NDArray[Any]]
 # Clients share no single row's score, so the federation's AUROC comes from histograms of log-odds.
 BINS = 4096
 _LOG_ODDS_LIMIT = 16.0
-_FEW_CLASSES = 16  # torch's softmax over fewer is several times faster when they are its rows
+_VECTOR_FLOATS = 16
 
 
 def basic_sums(task: Task, outputs: Tensor, y: Tensor) -> Arrays:
@@ -81,15 +81,13 @@ def exact_scores(
 
 
 def _by_row(task: Task, outputs: Tensor, y: Tensor) -> Numbers:
-    classifies = task.kind == "classification"
-    if classifies and outputs.shape[1] < _FEW_CLASSES:
-        losses = row_losses(task, outputs.T[None], y[None])[0]
-    else:
-        losses = row_losses(task, outputs, y)
-    found: Numbers = {"loss": losses.double().numpy(force=True)}
-    if classifies:
+    found: Numbers = {}
+    if task.kind == "classification":
         found["hits"] = _predicted(outputs) == y.numpy(force=True)
-    return found
+        # torch's softmax is up to seven times slower on rows that do not fill a vector.
+        if (lacking := _VECTOR_FLOATS - outputs.shape[1]) > 0:
+            outputs = nn.functional.pad(outputs, (0, lacking), value=-math.inf)
+    return {"loss": row_losses(task, outputs, y).double().numpy(force=True)} | found
 
 
 def _predicted(logits: Tensor) -> Indices:

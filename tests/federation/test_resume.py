@@ -16,8 +16,10 @@ import torch
 import fedens
 from fedens.federation.storage.checkpoint import Checkpoint
 from fedens.federation.storage.folder import RunFolder
+from tests.runtime.outcomes import arrays_of
 
 SETTINGS = {"schedule.clients_per_round": 6, "output.report": False, "output.checkpoint_every": 3}
+IN_PIECES = SETTINGS | {"runtime.memory_mb": 2}
 FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]
 STRATEGY_FILE = """
 import fedens
@@ -35,9 +37,7 @@ class Mine(fedens.Strategy):
 def assert_same_run(path, other_path):
     one, other = RunFolder(path), RunFolder(other_path)
     assert one.model.read_bytes() == other.model.read_bytes()
-    ours, theirs = Checkpoint.read(one), Checkpoint.read(other)
-    torch.testing.assert_close(ours.progress.state, theirs.progress.state, rtol=0, atol=0)
-    torch.testing.assert_close(ours.clients.arrays, theirs.clients.arrays, rtol=0, atol=0)
+    torch.testing.assert_close(arrays_of(path), arrays_of(other_path), rtol=0, atol=0)
     untimed = [[line | {"seconds": 0} for line in each.read_metrics()] for each in (one, other)]
     assert untimed[0] == untimed[1]
 
@@ -54,22 +54,24 @@ def wait_for_round(process, path, rounds):
         time.sleep(0.002)
 
 
-def assert_resumes_like_an_unbroken_run(run, path):
+def assert_resumes_like_an_unbroken_run(run, path, settings=SETTINGS):
     rounds = (path / "metrics.jsonl").read_bytes().count(b"\n") + 5
     fedens.resume(path, rounds=rounds)
     assert Checkpoint.read(RunFolder(path)).clients.arrays
-    assert_same_run(path, run(rounds=rounds, settings=SETTINGS).folder)
+    assert_same_run(path, run(rounds=rounds, settings=settings).folder)
 
 
 def test_kills_at_random_moments(run, tmp_path):
     out, rng, reached = tmp_path / "killed", random.Random(0), 0
-    for command in (["run", "--out", out, "--rounds", 10**6, *FLAGS], *[["resume", out]] * 3):
+    flags = [*FLAGS, "--set=runtime.memory_mb=2"]
+    for command in (["run", "--out", out, "--rounds", 10**6, *flags], *[["resume", out]] * 3):
         with start(*command) as process:
             wait_for_round(process, out, reached + rng.randrange(1, 9))
             time.sleep(rng.uniform(0, 0.02))
             process.kill()
         reached = (out / "metrics.jsonl").read_bytes().count(b"\n")
-    assert_resumes_like_an_unbroken_run(run, out)
+    assert_resumes_like_an_unbroken_run(run, out, IN_PIECES)
+    assert len(list(out.glob("checkpoint/clients-*"))) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -166,7 +168,30 @@ def test_a_damaged_checkpoint_is_named(run):
         fedens.resume(finished.folder)
 
 
-def test_state_too_large_to_checkpoint_is_refused_before_training(run):
-    rows = {"source": "moons", "rows": 200_000}
-    with pytest.raises(fedens.InputError, match="checkpoints of 100,000 clients"):
-        run(data=rows, clients=100_000, strategy="scaffold", model={"dim": 512, "width": 2048})
+def test_state_goes_out_in_bounded_pieces_and_comes_back_under_any_budget(run):
+    folder = run(rounds=4, settings=IN_PIECES).folder
+    pieces = list(folder.glob("checkpoint/clients-*/*"))
+    assert len(pieces) > 3
+    assert max(piece.stat().st_size for piece in pieces) < 2 * 2**20 / 32
+
+    whole = pieces[0].read_bytes()
+    for damage in (lambda: pieces[0].write_bytes(whole[:-1]), pieces[0].unlink):
+        damage()
+        with pytest.raises(fedens.InputError, match=f"{pieces[0].name} is damaged"):
+            fedens.resume(folder, rounds=9)
+    pieces[0].write_bytes(whole)
+
+    fedens.resume(folder, rounds=9, runtime={"memory_mb": 1024})
+    assert not list(folder.glob("checkpoint/clients-*"))
+    torch.testing.assert_close(
+        arrays_of(folder), arrays_of(run(rounds=9, settings=SETTINGS).folder), rtol=0, atol=1e-5
+    )
+
+
+def test_checkpoints_too_large_for_the_disk_are_refused_before_training(run, tmp_path, monkeypatch):
+    # Twenty clients keep 26 kB each, which fits once but not twice.
+    usage = shutil.disk_usage(tmp_path)._replace(free=800_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(fedens.InputError, match="20 clients and its checkpoints"):
+        run(rounds=1, out=tmp_path / "refused")
+    assert run(rounds=1, out=tmp_path / "refused", strategy="fedavg").summary["rounds"] == 1

@@ -27,7 +27,10 @@ def test_state_changes_only_when_a_call_is_accepted(memory, calls):
         expected[positions] += number * accepted
 
     copy = StateStore({"count": torch.ones(2), "kept": torch.tensor(7.0)}, CLIENTS, memory)
-    copy.restore(*store.export())
+    copy.restore(EVERYONE, {"count": torch.zeros(CLIENTS, 2)})
+    copy.clear()
+    for piece in np.array_split(store.trained(), 2):
+        copy.restore(piece, store.read(piece))
     for each in (store, copy):
         assert torch.equal(each.read(EVERYONE)["count"], expected)
         assert (each.read(EVERYONE)["kept"] == 7).all()

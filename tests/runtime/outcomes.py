@@ -5,7 +5,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from fedens.federation.storage.checkpoint import Checkpoint
 from fedens.federation.storage.folder import RunFolder
+from fedens.message import nest
+from fedens.strategies.tally import Tally
 
 
 def tripwire(wires):
@@ -18,12 +21,9 @@ def arrays_of(folder):
     """The saved model, and the last checkpoint's server and client state."""
     place = RunFolder(Path(folder))
     arrays = load_file(place.model) | load_file(place.checkpoint)
-    order = arrays["clients/client"].argsort() if "clients/client" in arrays else None
-    return {
-        name: array[order] if name.startswith("clients/") else array
-        for name, array in arrays.items()
-        if not name.startswith(".")
-    }
+    pieces = Checkpoint.read(place).all_clients(place)
+    clients = Tally.merge(Tally(rows=piece.arrays) for piece in pieces).rows
+    return {n: a for n, a in arrays.items() if not n.startswith(".")} | nest("clients", clients)
 
 
 def assert_close(folder, other):

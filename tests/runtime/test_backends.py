@@ -46,19 +46,21 @@ def test_backends_and_worker_counts_agree_with_local(run, backend, workers, sett
 def test_crashed_and_stalled_workers_are_replaced_without_changing_a_bit(run, tmp_path, caplog):
     wires = tmp_path / "wires"
     settings = {"rounds": 5, "workers": 3, "strategy": tripwire(wires)}
-    unbroken = run(backend="ray", **settings)
+    unbroken = run(backend="ray", runtime={"memory_mb": 2}, **settings)
     # A new worker's first round loads the kernel, which must fit even on a busy machine.
     deadline = min(2 + round(3 * unbroken.metrics[0]["seconds"]), 30)
     for backend in BACKENDS:
         caplog.clear()
         (wires / "2.crash").touch()
         (wires / "4.stall").touch()
-        output, runtime = {"checkpoint_every": 2}, {"deadline": deadline}
+        # With so little memory, checkpoints come in pieces.
+        output, runtime = {"checkpoint_every": 2}, {"deadline": deadline, "memory_mb": 2}
         broken = run(backend=backend, output=output, runtime=runtime, **settings)
         assert [wire.name for wire in wires.iterdir()] == ["tripped"]
         assert "with the clients '00'" in caplog.text
         assert "was lost" in caplog.text
         assert f"did not answer within runtime.deadline = {deadline} s" in caplog.text
+        assert len(list(broken.folder.glob("checkpoint/clients-*/*"))) > 1
         assert_identical(broken.folder, unbroken.folder)
 
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedens.data import agree
-from fedens.data.limits import require_memory
 from fedens.data.rows import Indices
 from fedens.errors import DivergedError, InputError, WorkerLostError
 from fedens.federation.backend import Backend
@@ -58,8 +57,6 @@ class Server:
         self.preprocessing = agree(job.experiment.data, self._survey)
         self.learner = Learner.of(job, self.preprocessing.task, len(self.roster.names))
         check_parts(job.experiment, job.strategy, self.learner, self.preprocessing)
-        if not backend.keeps_state:
-            _require_room_for_checkpoints(self.learner, job.experiment.rounds)
         self.configure()
 
         rows = self.roster.rows["train"]
@@ -191,33 +188,6 @@ class Server:
         }
         return Tally.merge(Tally(reply.arrays) for reply in replies).sums, own_scores
 
-    def export_clients(self) -> Message:
-        """What a checkpoint needs to bring the clients' state back."""
-        if self.link.backend.keeps_state:
-            # Nodes may be numbered otherwise after a restart, so tags are kept by client name.
-            owners = zip(self.roster.names, self.roster.workers.tolist(), strict=True)
-            return Message(info={name: self.link.accepted.get(worker) for name, worker in owners})
-        if not self.learner.controller.client_state(self.learner.params):
-            return Message()
-        replies = self.link.call_all("export_state", Message()).values()
-        return Message(Tally.merge(Tally(rows=reply.arrays) for reply in replies).rows)
-
-    def import_clients(self, exported: Message) -> None:
-        """Undo everything since `export_clients`, whatever the number of workers was then."""
-        owners = dict(zip(self.roster.names, self.roster.workers.tolist(), strict=True))
-        self.link.accepted = {owners[name]: tag for name, tag in exported.info.items() if tag}
-        self.link.checkpointed = dict(self.link.accepted)
-        if exported.arrays:
-            ids = exported.arrays["client"].numpy()
-            held, nobody = self.roster.by_worker(ids), ids[:0]
-            calls = {
-                worker: Message(
-                    {n: rows[held.get(worker, nobody)] for n, rows in exported.arrays.items()}
-                )
-                for worker in range(self.link.backend.workers)
-            }
-            self.link.call_all("import_state", calls)
-
     def _survey(self, question: Message) -> list[Message]:
         call = Message(question.arrays, {"question": question.info})
         answers = list(self.link.call_all("survey", call).values())
@@ -254,15 +224,3 @@ class Server:
         if system and system.solver_steps:
             terms["solver_steps"] = dealt(system.solver_steps, len(rows)).astype(np.int64)
         return terms
-
-
-def _require_room_for_checkpoints(learner: Learner, rounds: int) -> None:
-    """Client state may lie on disk, but a checkpoint gathers it, merges it and encodes it."""
-    ensemble, state = learner.ensemble, learner.controller.client_state(learner.params)
-    seen = min(ensemble.clients, rounds * ensemble.clients_per_round)
-    require_memory(
-        3 * seen * sum(array.nbytes for array in state.values()),
-        f"The checkpoints of {seen:,} clients' state",
-        "Use fewer clients, a smaller model, or a strategy without client state, such as "
-        "consensus with strategy.correction = 0.",
-    )

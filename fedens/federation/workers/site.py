@@ -41,7 +41,7 @@ class Site:
         store = StateStore(learner.controller.client_state(learner.params), len(ids), memory)
         ensemble = learner.ensemble
         visits = experiment.rounds * ensemble.clients_per_round * len(ids) // ensemble.clients
-        store.require_room(min(visits, 2 * len(ids)))
+        store.require_room(min(visits, len(ids) + min(ensemble.clients_per_round, len(ids))))
 
         client_bytes = learner.trainer.client_bytes() + 2 * store.client_bytes
         if client_bytes > memory:

@@ -1,6 +1,6 @@
 """The state of a worker's clients, which changes only when the server accepts a round."""
 
-import math
+import mmap
 import shutil
 import tempfile
 
@@ -12,6 +12,8 @@ from fedens.data.rows import Indices
 from fedens.errors import InputError, RunError
 from fedens.message import Arrays
 from fedens.strategies.tally import put_rows, take_rows
+
+_RELEASES_IN_MEMORY = 4  # the system maps a row's neighbours along with it
 
 
 class StateStore:
@@ -26,6 +28,8 @@ class StateStore:
         self.client_bytes = sum(value.nbytes for value in initial.values())
         capacity = 2 * clients + 1
         self.on_disk = capacity * self.client_bytes > memory_bytes
+        self._memory_bytes, self._touched_bytes = memory_bytes, 0
+        self._mappings: list[mmap.mmap] = []
         self._tables = {name: self._table(capacity, value) for name, value in initial.items()}
         self._slots = np.zeros(clients, dtype=np.int64)
         self._pending_slots = np.zeros(clients, dtype=np.int64)
@@ -44,6 +48,7 @@ class StateStore:
 
     def read(self, positions: Indices) -> Arrays:
         """A copy of the clients' accepted state."""
+        self._touch(len(positions))
         return {
             name: take_rows(table, self._slots[positions]) for name, table in self._tables.items()
         }
@@ -71,6 +76,7 @@ class StateStore:
                     f"The client rule returned the state {name!r} with shape {tuple(rows.shape)}. "
                     "Declare each entry in init(), and return it with a row for each client."
                 )
+        self._touch(len(positions))
         for name, table in self._tables.items():
             rows = state[name] if name in state else take_rows(table, self._slots[positions])
             put_rows(table, self._pending_slots[positions], rows)
@@ -85,28 +91,39 @@ class StateStore:
         self._spare = np.concatenate([released[released > 0], self._spare])
         self._pending_tag = None
 
-    def export(self) -> tuple[Indices, Arrays]:
-        """The positions of the clients that have trained, and their accepted state."""
-        seen = np.flatnonzero(self._slots)
-        return seen, self.read(seen)
+    def trained(self) -> Indices:
+        """The positions of the clients that have a state of their own."""
+        return np.flatnonzero(self._slots)
 
-    def restore(self, positions: Indices, state: Arrays) -> None:
-        """Forget everything, and take over what `export` gave."""
+    def clear(self) -> None:
+        """Give every client the initial state again."""
         self._slots[:] = 0
         self._spare, self._slots_used, self._pending_tag = self._spare[:0], 1, None
-        if len(positions):
-            self.begin("restored", positions)
-            self.write(positions, state)
-            self.settle("restored")
+
+    def restore(self, positions: Indices, state: Arrays) -> None:
+        """Set the clients' accepted state."""
+        self.begin("restored", positions)
+        self.write(positions, state)
+        self.settle("restored")
 
     def _table(self, capacity: int, initial: Tensor) -> Tensor:
         shape = (capacity, *initial.shape)
-        if self.on_disk and initial.is_cpu:
-            # The mapping outlives the file's name, so not even a killed run leaves it behind.
-            with tempfile.NamedTemporaryFile(prefix="fedens-state-") as file:
-                size = math.prod(shape)
-                table = torch.from_file(file.name, True, size, dtype=initial.dtype).view(shape)
+        if self.on_disk and initial.is_cpu and initial.nbytes:
+            # The file has no name, so not even a killed run leaves it behind.
+            with tempfile.TemporaryFile(prefix="fedens-state-") as file:
+                file.truncate(capacity * initial.nbytes)
+                self._mappings.append(mapping := mmap.mmap(file.fileno(), 0))
+            table = torch.frombuffer(mapping, dtype=initial.dtype).view(shape)
         else:
             table = initial.new_empty(shape)
         table[0] = initial
         return table
+
+    def _touch(self, slots: int) -> None:
+        """A file's pages count as this process's memory until it lets go of them."""
+        if self._slots_used * self.client_bytes > self._memory_bytes:
+            self._touched_bytes += slots * self.client_bytes
+            if self._touched_bytes > self._memory_bytes // _RELEASES_IN_MEMORY:
+                self._touched_bytes = 0
+                for mapping in self._mappings:
+                    mapping.madvise(mmap.MADV_DONTNEED)

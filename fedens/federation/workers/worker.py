@@ -61,12 +61,16 @@ class Worker:
         return Message(sizes)
 
     def _export_state(self, call: Message) -> Message:
-        positions, state = self.site.store.export()
-        return Message(
-            {"client": torch.from_numpy(self.site.ids[positions]), **nest("state", state)}
-        )
+        """The state of the clients that have trained, or of a "span" of them."""
+        store = self.site.store
+        trained = store.trained()
+        positions = trained[slice(*call.info.get("span", [None]))]
+        ids, state = torch.from_numpy(self.site.ids[positions]), store.read(positions)
+        return Message({"client": ids, **nest("state", state)}, {"clients": len(trained)})
 
     def _import_state(self, call: Message) -> Message:
+        if call.info.get("afresh"):
+            self.site.store.clear()
         positions = self.site.positions(call.arrays["client"])
         self.site.store.restore(positions, unnest("state", call.arrays))
         return Message()
