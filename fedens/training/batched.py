@@ -16,7 +16,7 @@ from fedens.training.feed import Keys, on_device
 from fedens.training.losses import training_losses
 from fedens.training.noise import KeyedDropout
 from fedens.training.replica import ModelCopy, Replica, Traits
-from fedens.training.trial import ROWS, made_up_rows
+from fedens.training.trial import ROWS, agree, made_up_rows
 
 TRIAL_KEYS = np.array([1, 2], np.uint64)
 
@@ -105,7 +105,7 @@ def allows_padding(model: nn.Module, task: Task, traits: Traits) -> bool:
             outputs, after = replica.outputs(batch, TRIAL_KEYS[:1])[:ROWS], buffers.clone()
             replica.store_buffers(after)
             results.append((outputs, after))
-        return all(map(_close, *results))
+        return all(map(agree, *results))
     return False
 
 
@@ -122,7 +122,7 @@ def _disagreement(model: nn.Module, task: Task, traits: Traits) -> str | None:
             )
         if plain.changed_unsaved_buffers():
             return "the model changes a buffer that is not in its state dict"
-        if not all(map(_close, *results)):
+        if not all(map(agree, *results)):
             return "the model gives other results under torch.vmap"
     return None
 
@@ -133,7 +133,3 @@ def _two_clients(replica: Replica) -> tuple[Tensor, ...]:
     buffers = replica.buffer_layout.read(replica.model).repeat(2, 1)
     rows = made_up_rows(replica.task, 2 * ROWS)
     return params, buffers, *(tensor.unflatten(0, (2, ROWS)) for tensor in rows)
-
-
-def _close(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= 1e-3 * expected.norm())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedens.data.rows import Indices
 from fedens.models.layout import Layout
+from fedens.training.factored import Factors, Parts
 from fedens.training.plan import Plan, ScaledRows
 from fedens.training.polar import polar_factor
 from fedens.training.settings import LocalSettings
@@ -27,15 +28,25 @@ def rows_of(vectors: Tensor | ScaledRows, chosen: Indices) -> Tensor:
     return vectors[chosen[0], None] if len(chosen) == 1 else vectors[torch.from_numpy(chosen)]
 
 
-def add_parts(targets: Named, parts: Named, factor: float = 1, scale: Tensor | None = None) -> None:
+def add_parts(targets: Named, parts: Parts, factor: float = 1, scale: Tensor | None = None) -> None:
     """targets[name] += factor·scale·parts[name], in one pass over each."""
     for name, part in parts.items():
-        if scale is None:
+        if isinstance(part, Factors):
+            left = part.left if scale is None else part.left * scale
+            targets[name].addmm_(left.T, part.right, alpha=factor)
+        elif scale is None:
             targets[name].add_(part, alpha=factor)
         elif part.is_sparse:
             targets[name].add_(part * scale, alpha=factor)
         else:
             targets[name].addcmul_(part, scale, value=factor)
+
+
+def _norm(part: Tensor | Factors) -> Tensor:
+    if isinstance(part, Factors):
+        return part.norm()
+    norm: Tensor = torch.linalg.vector_norm(part.coalesce().values() if part.is_sparse else part)
+    return norm
 
 
 class Descent:
@@ -131,7 +142,12 @@ class LoneDescent(Descent):
         self._flat = torch.empty_like(self.velocity)
         self._slots = layout.split(self._flat[0]) if self._flat.numel() else None
 
-    def step_by_parts(self, parts: Named) -> None:
+    @property
+    def adds_once(self) -> bool:
+        """Whether the gradient goes into y and nowhere else."""
+        return self._slots is None and self._sums is None
+
+    def step_by_parts(self, parts: Parts) -> None:
         """Plain SGD is linear in the bracket's terms, so each goes straight into y."""
         if self._slots is not None:
             for name, slot in self._slots.items():
@@ -143,8 +159,8 @@ class LoneDescent(Descent):
             return
         scale = None
         if self.local.clip and parts:
-            values = [p.coalesce().values() if p.is_sparse else p for p in parts.values()]
-            scale = self.clip.div(torch.stack(torch._foreach_norm(values)).norm()).clamp_max_(1)
+            norms = torch.stack([_norm(part) for part in parts.values()])
+            scale = self.clip.div(torch.linalg.vector_norm(norms)).clamp_max_(1)
         if self._sums is not None:
             add_parts(self._sums, parts, scale=scale)
         if self._gain:

@@ -121,7 +121,7 @@ class LoopTrainer:
         replica.load(start, trained.buffers[member])
         feed = Feed(members, alone, self.local.batch_size, plan.first_epoch)
         descent = LoneDescent(replica.params, replica.views, plan, member, self.local, self.layout)
-        loss = trained.loss[member]
+        loss, factored = trained.loss[member], self.traits.factors and descent.adds_once
         evaluations, steps = replica.evaluations(), int(plan.steps[member])
 
         for step in range(steps):
@@ -130,7 +130,7 @@ class LoopTrainer:
             x, y = rows.x.index_select(0, batch), rows.y.index_select(0, batch)
             if self.augment:
                 x = crop_and_flip(x[None], key)[0]
-            batch_loss, gradient = replica.backward(x, y, key)
+            batch_loss, gradient = replica.backward(x, y, key, factored=factored)
             loss.add_(batch_loss, alpha=int(length))
             descent.step_by_parts(gradient)
             del gradient  # so that the next one can take its place in the cache

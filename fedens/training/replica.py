@@ -15,7 +15,8 @@ from fedens.models.flow import flows_of
 from fedens.models.layout import Layout
 from fedens.models.seeding import seeded
 from fedens.training.convolution import compiled_features, compiled_parts
-from fedens.training.descent import Named, add_parts
+from fedens.training.descent import add_parts
+from fedens.training.factored import Factoring, Parts, wide_layers
 from fedens.training.feed import Keys
 from fedens.training.losses import mean_training_loss
 from fedens.training.noise import KeyedDropout
@@ -30,6 +31,7 @@ class Traits:
     redraws: bool = False  # does so in the backward pass too
     channels_last: bool = False  # gains from images in that memory layout, and accepts them
     needs_pairs: bool = False  # fails on a batch of one row, as after a bare squeeze()
+    factors: bool = False  # has wide layers, and gets the same gradient from their factors
     row_bytes: int = 0  # kept for the backward pass, for each row of a batch
 
 
@@ -69,6 +71,7 @@ class Replica(ModelCopy):
         compiled = compiled_parts(self.model, device)
         for module in compiled:
             module.forward = partial(compiled_features, module)  # type: ignore[method-assign]
+        self._factoring = Factoring(wide_layers(self.model) if traits.factors else [])
         self._channels_last = traits.channels_last and not compiled
         saved = {entry.name for entry in self.buffer_layout.entries}
         self._unsaved = {n: b.clone() for n, b in self.model.named_buffers() if n not in saved}
@@ -93,22 +96,24 @@ class Replica(ModelCopy):
         with self._noise(key):
             return self.model(self._laid_out(self._paired(x)))[: len(x)]
 
-    def backward(self, x: Tensor, y: Tensor, key: Keys) -> tuple[Tensor, Named]:
-        """The batch's mean loss, and its gradient for each parameter used. Needs autograd enabled.
+    def backward(
+        self, x: Tensor, y: Tensor, key: Keys, *, factored: bool = False
+    ) -> tuple[Tensor, Parts]:
+        """The batch's mean loss and its gradient. Needs autograd enabled.
 
-        The tensors are autograd's own, and may be sparse. To gather them in a flat vector would
-        cost a wide layer as much as the step itself.
+        The parts are autograd's own, since to gather them in a flat vector would cost a wide layer
+        as much as the step itself. `factored` suits a caller that adds them to one vector only.
         """
         x, y = self._paired(x), self._paired(y)
         for parameter in self._parameters.values():
             parameter.grad = None
-        with self._noise(key):
+        with self._noise(key), self._factoring.forward_pass() if factored else nullcontext():
             loss = mean_training_loss(self.model, self.task, self._laid_out(x), y)
         if loss.requires_grad:  # or else this batch met frozen parameters only
             with self._noise(key) if self.traits.redraws else nullcontext():
                 loss.backward()
-        parts = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
-        return loss.detach(), parts
+        parts: Parts = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        return loss.detach(), self._factoring.completed(parts) if factored else parts
 
     def backward_each(
         self, params: Tensor, buffers: Tensor, x: Tensor, y: Tensor, keys: Keys, lengths: Indices

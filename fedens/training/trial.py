@@ -1,6 +1,8 @@
 """Learning how a model behaves by running a copy of it on made-up rows."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ from fedens.data.rows import Task
 from fedens.errors import InputError
 from fedens.models.flow import ADAPTIVE, flows_of
 from fedens.models.seeding import CPU, seeded
+from fedens.training.factored import wide_layers
 from fedens.training.losses import training_losses
 from fedens.training.noise import KeyedDropout
-from fedens.training.replica import ModelCopy, Traits
+from fedens.training.replica import ModelCopy, Replica, Traits
 
 ROWS = 4
 
@@ -42,9 +45,7 @@ def made_up_rows(task: Task, rows: int) -> tuple[Tensor, Tensor]:
 
 def traits_of(model: nn.Module, task: Task) -> Traits:
     trial = ModelCopy(model, task, Traits(), CPU).model
-    for flow in flows_of(trial):
-        if flow.solver in ADAPTIVE:  # which might give up on these rows
-            flow.solver = "rk4"
+    _fix_grids(trial)
     with seeded(0), torch.enable_grad():
         x, y = made_up_rows(task, ROWS)
         generator = torch.get_rng_state()
@@ -62,7 +63,7 @@ def traits_of(model: nn.Module, task: Task) -> Traits:
         pools = x.ndim == 4 and any("max_pool2d" in name for name in calls.names)
         images = x.to(memory_format=torch.channels_last) if pools else x
         redraws = (draws or dropout.calls > 0) and _recomputes(trial, task, x, y)
-        return Traits(
+        traits = Traits(
             # A checkpoint replays the global generator's masks, and knows nothing of keyed ones.
             drops_out=dropout.calls > 0 and not redraws,
             draws=draws or redraws,
@@ -71,6 +72,37 @@ def traits_of(model: nn.Module, task: Task) -> Traits:
             needs_pairs=not _accepts(trial, task, x[:1], y[:1]),
             row_bytes=row_bytes,
         )
+        factoring = replace(traits, factors=True)
+        return factoring if _factors_agree(model, task, factoring) else traits
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= 1e-3 * expected.norm())
+
+
+def _fix_grids(model: nn.Module) -> None:
+    for flow in flows_of(model):
+        if flow.solver in ADAPTIVE:  # which might give up on made-up rows
+            flow.solver = "rk4"
+
+
+def _factors_agree(model: nn.Module, task: Task, traits: Traits) -> bool:
+    """They do not under checkpoints or `torch.func`, for example."""
+    if not wide_layers(model):
+        return False
+    replica, (x, y) = Replica(model, task, traits, CPU), made_up_rows(task, ROWS)
+    _fix_grids(replica.model)
+    # The noise wakes layers that start at zero.
+    params = torch.randn_like(replica.params).mul_(0.01).add_(replica.params)
+    buffers, gradients = replica.buffer_layout.read(model).cpu(), []
+    with suppress(Exception):
+        for factored in (True, False):
+            replica.load(params, buffers)
+            _, parts = replica.backward(x.clone(), y, np.zeros(1, np.uint64), factored=factored)
+            gradients.append({name: part.to_dense() for name, part in parts.items()})
+        found, expected = gradients
+        return all(agree(found[name], expected[name]) for name in found | expected)
+    return False
 
 
 def _saved_bytes(model: nn.Module, task: Task, x: Tensor, y: Tensor) -> int:

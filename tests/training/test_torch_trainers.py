@@ -421,6 +421,63 @@ def test_a_checkpoint_recomputes_the_same_dropout():
     assert torch.equal(forward, backward)
 
 
+class Entangled(nn.Module):
+    """Layers that are called twice, tied to other uses, fed a parameter and differentiated."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.twice, self.head = nn.Linear(5, 32), nn.Linear(32, 32), nn.Linear(32, 3)
+        self.tied, self.energy = nn.Linear(32, 32, bias=False), nn.Linear(5, 32)
+        self.query, self.keyed = nn.Parameter(torch.randn(2, 32)), nn.Linear(32, 32)
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            (force,) = torch.autograd.grad(self.energy(x).tanh().sum(), x, create_graph=True)
+        x = self.twice(self.twice(input=self.first(x + force).relu_()).tanh())
+        return self.head(self.tied(x) @ self.tied.weight + self.keyed(self.query).sum(0))
+
+
+class Mapped(nn.Sequential):
+    def forward(self, x):
+        return torch.vmap(super().forward)(x[:, None])[:, 0]
+
+
+def square(kind):
+    return lambda: nn.Sequential(nn.Linear(5, 8), kind(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("clip", [0, 0.2])
+@pytest.mark.parametrize(
+    ("given", "factors"),
+    [
+        (Entangled, True),
+        (Awkward, True),
+        (around(nn.BatchNorm1d(8), nn.Dropout()), True),
+        (square(Checkpointed), False),
+        (square(Mapped), False),
+    ],
+)
+def test_stepping_from_a_gradients_factors_changes_nothing(monkeypatch, given, factors, clip):
+    federation, local = Federation(given), LOCAL.model_copy(update={"clip": clip})
+    plain = federation.trainer(LoopTrainer, local)
+    monkeypatch.setattr("fedens.training.factored.FEWEST_WEIGHTS", 1)
+    factoring = federation.trainer(LoopTrainer, local)
+    assert (plain.traits.factors, factoring.traits.factors) == (False, factors)
+    found, expected = (federation.train(t, track_gradient=False) for t in (factoring, plain))
+    assert_close(vars(found), vars(expected))
+
+
+def test_a_wide_layer_steps_from_its_factors_without_reading_a_value():
+    federation = Federation(
+        lambda: nn.Sequential(nn.Linear(5, 2**17), nn.Linear(2**17, 3)), sizes=(4,)
+    )
+    trainer = federation.trainer(LoopTrainer, device="meta")
+    assert trainer.traits.factors
+    federation.members = replace(federation.members, rows=federation.members.rows.to("meta"))
+    assert federation.train(trainer, track_gradient=False).delta.is_meta
+
+
 class Remembering(nn.Linear):
     def __init__(self):
         super().__init__(5, 3)
