@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import print_header, print_row
 from fedens.control import hardmax, sparse, sparse_sgd, systems, tracking, transport
 from fedens.control.brackets import bracket_ranks, nelson_car
 from fedens.control.construction import classify, interpolate
@@ -188,13 +189,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="functions whose name contains this")
     only = parser.parse_args().only
-    print("| function | grows | size | ms | ms at 10× | ratio | needed |\n" + "|---" * 7 + "|")
+    print_header("function", "grows", "size", "ms", "ms at 10×", "ratio", "needed")
     too_fast = []
     for name, grows, size, power, prepare in CASES:
         if only in name:
             small, large = seconds(prepare(size)), seconds(prepare(10 * size))
-            times = f"{1e3 * small:.2f} | {1e3 * large:.2f} | {large / small:.1f}"
-            print(f"| `{name}` | {grows} | {size} | {times} | {10**power} |", flush=True)
+            times = f"{1e3 * small:.2f}", f"{1e3 * large:.2f}", f"{large / small:.1f}"
+            print_row(f"`{name}`", grows, size, *times, 10**power)
             if large / small > SLACK * 10**power:
                 too_fast.append(name)
     if too_fast:

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from benchmarks.ours import fedens_round
@@ -16,21 +15,9 @@ FEW = replace(DEVICE, clients=10)
 
 
 def plain_module(name: str) -> Any:
-    from torch import nn
+    from benchmarks.modules import MODULES  # which imports torch, so only in a contender's process
 
-    def dense(*sizes: int) -> list[nn.Module]:
-        layers = [part for n, m in pairwise(sizes) for part in (nn.Linear(n, m), nn.ReLU())]
-        return [nn.Flatten(), *layers[:-1]]
-
-    def convolution(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 5), nn.ReLU(), nn.MaxPool2d(2)]
-
-    layers = {
-        "mlp": dense(784, 64, 64, 10),
-        "wide": dense(784, 512, 512, 10),
-        "cnn": [*convolution(1, 6), *convolution(6, 16), *dense(256, 120, 84, 10)],
-    }
-    return nn.Sequential(*layers[name])
+    return MODULES[name]()
 
 
 def loop_round(workload: Workload, name: str) -> float:
@@ -42,7 +29,7 @@ def loop_round(workload: Workload, name: str) -> float:
     xs, ys = map(torch.from_numpy, workload.data())
 
     def one_round() -> None:
-        total = {key: torch.zeros_like(value) for key, value in model.state_dict().items()}
+        total = {key: torch.zeros(value.shape) for key, value in model.state_dict().items()}
         for x, y in zip(xs.unflatten(2, IMAGE), ys, strict=True):
             local.load_state_dict(model.state_dict())
             for batch in torch.randperm(len(y)).split(workload.batch):
@@ -72,7 +59,11 @@ def main() -> None:
         ("`cnn`", DEVICE, "cnn", False),
         ("your own MLP, 64 wide", DEVICE, "mlp", True),
         ("your own MLP, 512 wide", FEW, "wide", True),
+        ("your own MLP, 512 wide", replace(DEVICE, clients=3), "wide", True),
+        ("your own MLP, 8,192 wide", replace(DEVICE, clients=4), "very wide", True),
         ("your own LeNet", FEW, "cnn", True),
+        ("your own ResNet, with BatchNorm", FEW, "resnet", True),
+        ("your own embedding and LSTM", FEW, "lstm", True),
     ):
         ours = alone(our_round, workload, name, given)
         report(label, workload, ours, alone(loop_round, workload, name))
