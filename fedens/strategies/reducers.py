@@ -3,6 +3,7 @@
 n is the number of usable replies in a round, and f = ⌊faulty·n⌋ the number taken to be faulty.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from fedens.strategies.parts import Reducer
@@ -17,6 +19,7 @@ from fedens.strategies.tally import Tally
 
 Floats = NDArray[np.floating]
 
+_ROUNDING = 1e-9  # more than a sum of distances can be off by, as a share of it
 _WEISZFELD_STEPS = 8
 _WEISZFELD_FLOOR = 1e-6
 
@@ -42,7 +45,9 @@ class Robust(KeepRows):
         raise NotImplementedError
 
     def finish(self, merged: Tally) -> Tensor:
-        combined = self.combine(*(part.numpy(force=True) for part in _usable(merged)))
+        # NumPy's own threads would go on spinning into the next round, and fight ours.
+        with _libraries().limit(limits=1, user_api="blas"):
+            combined = self.combine(*(part.numpy(force=True) for part in _usable(merged)))
         return torch.from_numpy(combined).to(merged.rows["delta"])
 
     def square_norm(self, merged: Tally) -> Tensor:
@@ -105,10 +110,8 @@ class Bulyan(Robust):
 
     def combine(self, rows: Floats, weights: Floats) -> Floats:
         n, f = len(rows), self.f(len(rows))
-        distances, left = _square_distances(rows), np.arange(n)
-        while len(left) > 2 * f:
-            left = np.delete(left, _krum_scores(distances[np.ix_(left, left)], f).argmin())
-        values = np.ascontiguousarray(_sorted_columns(np.delete(rows, left, axis=0)).T)
+        picked = _repeated_krum(_square_distances(rows), f)
+        values = np.ascontiguousarray(_sorted_columns(rows[picked]).T)
         median = (values[(len(values) - 1) // 2] + values[len(values) // 2]) / 2
         # The nearest values are a window of the sorted ones. It slides up while that gains.
         count = n - 4 * f
@@ -142,6 +145,9 @@ REDUCERS: dict[str, type[Robust]] = {
 }
 
 
+_libraries = functools.cache(ThreadpoolController)  # finding them takes milliseconds
+
+
 def _usable(merged: Tally) -> tuple[Tensor, Tensor]:
     rows, weights = merged.rows["delta"], merged.rows["weight"]
     return (rows, weights) if weights.all() else (rows[weights > 0], weights[weights > 0])
@@ -160,13 +166,32 @@ def _sorted_columns(rows: Floats) -> Floats:
 
 def _square_distances(rows: Floats) -> Floats:
     """(n, n). In float32, the difference of squares would lose what tells like updates apart."""
-    exact = torch.from_numpy(rows).double()
-    products = (exact @ exact.T).numpy()
+    exact = rows.astype(np.float64)
+    products = exact @ exact.T  # NumPy, unlike torch, computes only one triangle
     squares = products.diagonal()
     return np.maximum(squares[:, None] + squares - 2 * products, 0)
 
 
 def _krum_scores(distances: Floats, f: int) -> Floats:
     """Each row's sum over its nearest others. Its own distance, 0, comes along for free."""
-    neighbours = min(max(len(distances) - f - 2, 1), len(distances) - 1)
+    n = distances.shape[1]
+    neighbours = min(max(n - f - 2, 1), n - 1)
     return np.sort(distances, axis=1)[:, : neighbours + 1].sum(axis=1)
+
+
+def _repeated_krum(distances: Floats, f: int) -> NDArray[np.bool_]:
+    """The n − 2f updates that Krum picks, one after another, among those still left.
+
+    Taking one out lowers another's score by at most the distance between them. So most scores are
+    known to lose, and are not computed again, which would take n³ steps in all.
+    """
+    left, floors = np.ones(len(distances), bool), np.zeros(len(distances))
+    for _ in range(len(distances) - 2 * f):
+        ceiling = _krum_scores(distances[[floors.argmin()]].compress(left, axis=1), f)
+        contenders = np.flatnonzero(floors <= ceiling)
+        scores = _krum_scores(distances[contenders].compress(left, axis=1), f)
+        floors[contenders] = (1 - _ROUNDING) * scores
+        best = contenders[scores.argmin()]
+        floors -= distances[best]
+        floors[best], left[best] = np.inf, False
+    return ~left
