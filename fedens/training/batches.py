@@ -23,3 +23,8 @@ def shuffle(order: Indices, key: np.uint64, epoch: int) -> None:
 
 def steps_per_epoch(sizes: NDArray[np.int64], batch_size: int) -> Indices:
     return -(-sizes // batch_size)
+
+
+def rows_seen(sizes: Indices, batch_size: int, steps: Indices) -> Indices:
+    epochs, batches = np.divmod(steps, steps_per_epoch(sizes, batch_size))
+    return epochs * sizes + batches * batch_size

@@ -93,7 +93,7 @@ class CohortTrainer(LoopTrainer):
             descent.step(gradient)
 
         trained.delta[where] = params.sub_(start)
-        trained.loss[where] = loss / on_device(feed.rows_seen(steps), self.device)
+        trained.loss[where] = loss
         trained.buffers[where] = buffers
         if trained.mean_gradient is not None and descent.gradient_sum is not None:
             divisor = on_device(steps[:, None], self.device)

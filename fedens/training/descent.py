@@ -28,6 +28,12 @@ def rows_of(vectors: Tensor | ScaledRows, chosen: Indices) -> Tensor:
     return vectors[chosen[0], None] if len(chosen) == 1 else vectors[torch.from_numpy(chosen)]
 
 
+def row_of(vectors: Tensor | ScaledRows, member: int) -> Tensor:
+    if isinstance(vectors, ScaledRows):
+        return rows_of(vectors, np.array([member]))[0]
+    return vectors if vectors.ndim == 1 else vectors[member]
+
+
 def add_parts(targets: Named, parts: Parts, factor: float = 1, scale: Tensor | None = None) -> None:
     """targets[name] += factor·scale·parts[name], in one pass over each."""
     for name, part in parts.items():
@@ -123,48 +129,51 @@ class Descent:
         return direction
 
 
-class LoneDescent(Descent):
-    """For one client, whose gradient comes as a tensor for each parameter. `views` split `y`."""
+class GatheredDescent(Descent):
+    """`Descent` for one client, whose gradient comes in parts."""
+
+    takes_factors = False
 
     def __init__(
-        self,
-        y: Tensor,
-        views: Named,
-        plan: Plan,
-        member: int,
-        local: LocalSettings,
-        layout: Layout,
+        self, y: Tensor, plan: Plan, member: int, local: LocalSettings, layout: Layout
     ) -> None:
         super().__init__(y[None], plan, np.array([member]), local, layout)
-        self._views, self._lr, self._gain = views, float(plan.lr[member]), float(plan.gain[member])
-        self._sums = None if self.gradient_sum is None else layout.split(self.gradient_sum[0])
-        # An optimiser with a state needs the whole bracket. Without one, this is empty.
-        self._flat = torch.empty_like(self.velocity)
-        self._slots = layout.split(self._flat[0]) if self._flat.numel() else None
-
-    @property
-    def adds_once(self) -> bool:
-        """Whether the gradient goes into y and nowhere else."""
-        return self._slots is None and self._sums is None
+        self._flat = torch.empty_like(self.y)
+        self._slots = layout.split(self._flat[0])
 
     def step_by_parts(self, parts: Parts) -> None:
-        """Plain SGD is linear in the bracket's terms, so each goes straight into y."""
-        if self._slots is not None:
-            for name, slot in self._slots.items():
-                if name in parts:
-                    slot.copy_(parts[name].to_dense())
-                else:
-                    slot.zero_()
-            self.step(self._flat)
-            return
+        for name, slot in self._slots.items():
+            if name in parts:
+                slot.copy_(parts[name].to_dense())
+            else:
+                slot.zero_()
+        self.step(self._flat)
+
+
+class PlainDescent:
+    """The same under SGD without momentum. That is linear in the bracket's terms, so each goes
+    straight into y, and no flat gradient is made. `views` split `y` by parameter."""
+
+    def __init__(
+        self, y: Tensor, views: Named, plan: Plan, member: int, clip: float, layout: Layout
+    ) -> None:
+        self._y, self._views, self._clip = y, views, clip
+        self._lr, self._gain = float(plan.lr[member]), float(plan.gain[member])
+        self._offset = None if plan.offset is None else row_of(plan.offset, member).to(y.device)
+        self.gradient_sum = torch.zeros_like(y) if plan.track_gradient else None
+        self._sums = None if self.gradient_sum is None else layout.split(self.gradient_sum)
+        # Factors would have to be multiplied out a second time for the sum.
+        self.takes_factors = not plan.track_gradient
+
+    def step_by_parts(self, parts: Parts) -> None:
         scale = None
-        if self.local.clip and parts:
-            norms = torch.stack([_norm(part) for part in parts.values()])
-            scale = self.clip.div(torch.linalg.vector_norm(norms)).clamp_max_(1)
+        if self._clip and parts:
+            norm = torch.linalg.vector_norm(torch.stack([_norm(part) for part in parts.values()]))
+            scale = (self._clip / norm).clamp_max_(1)
         if self._sums is not None:
             add_parts(self._sums, parts, scale=scale)
         if self._gain:
-            self.y.add_(self.y, alpha=-self._lr * self._gain)
-        if self.offset is not None:
-            self.y.add_(self.offset, alpha=-self._lr)
+            self._y.add_(self._y, alpha=-self._lr * self._gain)
+        if self._offset is not None:
+            self._y.add_(self._offset, alpha=-self._lr)
         add_parts(self._views, parts, -self._lr, scale)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedens.data.rows import Indices
 from fedens.models.seeding import CPU
-from fedens.training.batches import inlined_mix, shuffle, steps_per_epoch
+from fedens.training.batches import inlined_mix, shuffle
 from fedens.training.plan import Members
 
 Keys = NDArray[np.uint64]
@@ -34,7 +34,6 @@ class Feed:
         positions = members.positions[chosen]
         self._firsts, self._sizes = members.rows.offsets[positions], members.rows.sizes(positions)
         self._width = min(batch_size, int(self._sizes.max()))
-        self._per_epoch = steps_per_epoch(self._sizes, self._width)
         self._keys, self._first_epoch = members.keys[chosen], first_epoch
         self._orders = np.zeros(self._sizes.sum(), np.int64)
 
@@ -49,10 +48,6 @@ class Feed:
             *batches, self._orders, self._firsts, self._sizes, self._keys, step, self._first_epoch
         )
         return batches
-
-    def rows_seen(self, steps: Indices) -> Indices:
-        epochs, batches = np.divmod(steps, self._per_epoch)
-        return epochs * self._sizes + batches * self._width
 
 
 @numba.njit(nogil=True, cache=True)

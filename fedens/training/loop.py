@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fedens.data.rows import Indices, Task
 from fedens.errors import DivergedError, InputError
 from fedens.models.layout import Layout
-from fedens.training.descent import LoneDescent, add_parts, rows_of
+from fedens.training.batches import rows_seen
+from fedens.training.descent import GatheredDescent, PlainDescent, add_parts, row_of
 from fedens.training.feed import Feed, on_device
 from fedens.training.noise import crop_and_flip
 from fedens.training.plan import Members, Plan, Trained
@@ -87,6 +88,8 @@ class LoopTrainer:
             mean_gradient=self._rows_to_fill(plan) if plan.track_gradient else None,
         )
         self._train(members, plan, np.flatnonzero(plan.steps), trained)
+        rows = rows_seen(members.rows.sizes(members.positions), self.local.batch_size, plan.steps)
+        trained.loss.div_(on_device(rows.clip(1), self.device))
         return trained
 
     @torch.enable_grad()
@@ -108,20 +111,20 @@ class LoopTrainer:
         return outputs
 
     def _train(self, members: Members, plan: Plan, chosen: Indices, trained: Trained) -> None:
-        """Fill in the rows `chosen` of `trained`."""
+        """Fill in the rows `chosen` of `trained`, with each loss summed over the rows seen."""
         for member in chosen.tolist():
             with _blaming(member):
                 self._train_one(members, plan, member, trained)
 
     def _train_one(self, members: Members, plan: Plan, member: int, trained: Trained) -> None:
-        replica, rows, alone = self._replica(), members.rows, np.array([member])
+        replica, rows = self._replica(), members.rows
         solver_steps = None if plan.solver_steps is None else int(plan.solver_steps[member])
         replica.prepare(training=True, solver_steps=solver_steps)
-        start = rows_of(plan.start, alone)[0].to(self.device)
+        start = row_of(plan.start, member).to(self.device)
         replica.load(start, trained.buffers[member])
-        feed = Feed(members, alone, self.local.batch_size, plan.first_epoch)
-        descent = LoneDescent(replica.params, replica.views, plan, member, self.local, self.layout)
-        loss, factored = trained.loss[member], self.traits.factors and descent.adds_once
+        feed = Feed(members, np.array([member]), self.local.batch_size, plan.first_epoch)
+        descent = self._descent(replica, plan, member)
+        loss, factored = trained.loss[member], self.traits.factors and descent.takes_factors
         evaluations, steps = replica.evaluations(), int(plan.steps[member])
 
         for step in range(steps):
@@ -136,11 +139,16 @@ class LoopTrainer:
             del gradient  # so that the next one can take its place in the cache
 
         torch.sub(replica.params, start, out=trained.delta[member])
-        loss /= int(feed.rows_seen(plan.steps[alone])[0])
         trained.nfe[member] = replica.evaluations() - evaluations
         replica.store_buffers(trained.buffers[member])
         if trained.mean_gradient is not None and descent.gradient_sum is not None:
-            torch.div(descent.gradient_sum[0], steps, out=trained.mean_gradient[member])
+            torch.div(descent.gradient_sum.view(-1), steps, out=trained.mean_gradient[member])
+
+    def _descent(self, replica: Replica, plan: Plan, member: int) -> PlainDescent | GatheredDescent:
+        y, local = replica.params, self.local
+        if local.optimizer == "sgd" and not local.momentum:
+            return PlainDescent(y, replica.views, plan, member, local.clip, self.layout)
+        return GatheredDescent(y, plan, member, local, self.layout)
 
     def _differentiate(
         self, members: Members, params: Tensor, buffers: Tensor, chosen: Indices, out: Tensor
@@ -149,15 +157,15 @@ class LoopTrainer:
         replica, rows = self._replica(), members.rows
         replica.prepare(training=False)
         for member in chosen.tolist():
-            alone, position = np.array([member]), members.positions[member]
-            replica.load(rows_of(params, alone)[0], rows_of(buffers, alone)[0])
+            position, key = members.positions[member], members.keys[member, None]
+            replica.load(row_of(params, member), row_of(buffers, member))
             first, end = rows.offsets[position : position + 2].tolist()
             total = self.layout.split(out[member])
             for row in range(first, end, self._pass_rows):
                 span = slice(row, min(row + self._pass_rows, end))
                 x, y = rows.x[span].clone(), rows.y[span]
                 with _blaming(member):
-                    _, gradient = replica.backward(x, y, members.keys[alone])
+                    _, gradient = replica.backward(x, y, key)
                 add_parts(total, gradient, len(x) / (end - first))
 
     def _replica(self) -> Replica:

@@ -22,7 +22,7 @@ from fedens.randomness import keyed_bits
 from fedens.training.batches import shuffle, steps_per_epoch
 from fedens.training.cohort import CohortTrainer
 from fedens.training.loop import LoopTrainer, SolverError
-from fedens.training.plan import Members, Plan
+from fedens.training.plan import Members, Plan, ScaledRows
 from fedens.training.settings import LocalSettings
 
 TABLE = Task("classification", (5,), (3,))
@@ -190,6 +190,22 @@ def test_loop_equals_plain_torch(given, settings, optimisers):
     for client in (1, 3, 8):
         for name, expected in train_plainly(federation, client, local, optimisers).items():
             assert_close(getattr(trained, name)[client], expected)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize("settings", [{}, {"momentum": 0.9}])
+def test_an_offset_in_parts_counts_as_their_sum(kind, settings):
+    federation = Federation()
+    trainer, plan = federation.trainer(kind, LOCAL.model_copy(update=settings)), federation.plan
+    shared, scale = plan.offset[0], torch.linspace(-1, 1, len(SIZES))
+    found, expected = (
+        trainer.train(federation.members, replace(plan, offset=offset), federation.buffers)
+        for offset in (
+            ScaledRows(shared, scale, plan.offset),
+            shared + scale[:, None] * plan.offset,
+        )
+    )
+    assert_same(found, expected)
 
 
 class Embedded(nn.Module):
