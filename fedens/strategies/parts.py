@@ -15,7 +15,7 @@ from fedens.message import Arrays
 from fedens.models.layout import Layout
 from fedens.settings import Search, Section
 from fedens.strategies.cohort import Cohort
-from fedens.strategies.tally import Tally, moments
+from fedens.strategies.tally import Tally, mean_of, moments
 from fedens.training.settings import LocalSettings
 
 
@@ -85,7 +85,7 @@ class Reducer:
         return Tally(sums={"delta": total, "square_norm": squares})
 
     def finish(self, merged: Tally) -> Tensor:
-        return (merged.sums["delta"] / merged.sums["weight"]).float()
+        return mean_of(merged.sums["delta"], merged.sums["weight"])
 
     def square_norm(self, merged: Tally) -> Tensor:
         return (merged.sums["square_norm"] / merged.sums["weight"]).float()

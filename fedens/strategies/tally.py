@@ -91,12 +91,22 @@ def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
     return moments(weights, rows)[0]
 
 
+def mean_of(total: Tensor, weight: Tensor) -> Tensor:
+    """total / weight, rounded once to float32. Torch would first write it out in float64."""
+    if not total.is_cpu:
+        return (total / weight).float()
+    mean = np.empty(total.shape, np.float32)
+    with np.errstate(all="ignore"):  # a mean that is not finite is reported as divergence
+        return torch.from_numpy(np.divide(total.numpy(), float(weight), out=mean))
+
+
 def moments(weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """That sum, and Σᵢ weights[i]·‖rows[i]‖², which costs no further pass over the rows."""
     shape, width = rows.shape[1:], rows.shape[1:].numel()
     if rows.is_cpu and rows.dtype == torch.float32 and rows.is_contiguous():
         # torch would first copy the rows to float64, which triples the memory traffic.
-        total, squares = _moments(weights.numpy(), rows.numpy().reshape(rows.shape[0], width))
+        total = np.zeros(width)  # in huge pages, which numba would not ask for
+        squares = _moments(weights.numpy(), rows.numpy().reshape(rows.shape[0], width), total)
         return torch.from_numpy(total.reshape(shape)), scalar(squares)
     flat = rows.reshape(rows.shape[0], width).double()
     return (weights @ flat).view(shape), weights @ torch.linalg.vecdot(flat, flat)
@@ -104,9 +114,9 @@ def moments(weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
 def _moments(
-    weights: NDArray[np.float64], rows: NDArray[np.float32]
-) -> tuple[NDArray[np.float64], float]:
-    total, squares = np.zeros(rows.shape[1]), 0.0
+    weights: NDArray[np.float64], rows: NDArray[np.float32], total: NDArray[np.float64]
+) -> float:
+    squares = 0.0
     # Several rows to a pass, since the total is too large for the nearest cache.
     grouped = len(rows) - len(rows) % _ROWS_TO_A_PASS
     for first in range(0, grouped, _ROWS_TO_A_PASS):
@@ -123,4 +133,4 @@ def _moments(
             term = weights[client] * rows[client, column]
             total[column] += term
             squares += term * rows[client, column]
-    return total, squares
+    return squares
