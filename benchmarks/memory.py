@@ -8,30 +8,44 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.timing import Laps, alone, print_header, print_row
+from benchmarks.timing import alone, print_header, print_row
 
 ROWS_EACH, FEATURES, PER_ROUND = 5, 8, 1000
 QUIET = {"output.report": False}
+ROUNDS = 150  # after which a million clients' observers hold over twice runtime.memory_mb
+STRATEGIES = {
+    "fedavg": {"name": "fedavg"},
+    "consensus, observer off": {"name": "consensus", "correction": 0},
+    # By default it is off among a million clients, since estimates would fade between visits.
+    "consensus, observer on": {"name": "consensus", "retention": 1},
+}
 
 
 def resident_mb() -> float:
     return psutil.Process().memory_info().rss / 1e6
 
 
-def large_federation(clients: int, strategy: str) -> tuple[float, float, float]:
-    """Seconds to the end of the first round, seconds a round, and peak MB beyond the data."""
+def large_federation(clients: int, strategy: dict[str, Any]) -> tuple[float, float, float, float]:
+    """Seconds to the end of the first round, of a round, and after the last; and the peak MB."""
     import fedens
 
     rng, rows = np.random.default_rng(0), clients * ROWS_EACH
     x = rng.standard_normal((rows, FEATURES), dtype=np.float32)
     data = {"x": x, "y": (x[:, 0] * x[:, 1] > 0).astype(np.int8)}
     settings = QUIET | {"schedule.clients_per_round": PER_ROUND, "evaluation.every": 0}
-    laps, began = Laps(), time.perf_counter()
+    ends, began = list[float](), time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
-        options = {"clients": clients, "strategy": strategy, "rounds": 10**6}
-        fedens.run(data=data, out=out, callback=laps, settings=settings, **options)
+        options = {"clients": clients, "strategy": strategy, "rounds": ROUNDS}
+        fedens.run(
+            data=data,
+            out=out,
+            callback=lambda _: ends.append(time.perf_counter()),
+            settings=settings,
+            **options,
+        )
+        ending = time.perf_counter() - ends[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return laps.ends[0] - began, laps.median(), (peak - x.nbytes - rows) / 1e6
+    return ends[0] - began, np.median(np.diff(ends)), ending, (peak - x.nbytes - rows) / 1e6
 
 
 def resident_over(rounds: int, runs: int, settings: dict[str, Any]) -> tuple[float, float]:
@@ -51,11 +65,13 @@ def resident_over(rounds: int, runs: int, settings: dict[str, Any]) -> tuple[flo
 
 
 def main() -> None:
-    print_header("strategy", "clients", "set-up and first round, s", "round, ms", "peak MB")
-    for strategy in ("fedavg", "consensus"):
+    times = ("set-up and first round, s", "round, ms", "last checkpoint and results, s")
+    print_header("strategy", "clients", *times, "peak MB")
+    for name, strategy in STRATEGIES.items():
         for clients in (PER_ROUND, 1_000_000):
-            setup, lap, peak = alone(large_federation, clients, strategy)
-            print_row(strategy, f"{clients:,}", f"{setup:.1f}", f"{lap * 1e3:.1f}", f"{peak:,.0f}")
+            setup, lap, ending, peak = alone(large_federation, clients, strategy)
+            cells = (f"{value:.1f}" for value in (setup, lap * 1e3, ending))
+            print_row(name, f"{clients:,}", *cells, f"{peak:,.0f}")
 
     print_header("resident MB on digits", "a quarter of the way", "at the end")
     adaptive = {"model.solver": "dopri5", "partition.clients": 4, "local.batch_size": 100}

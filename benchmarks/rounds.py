@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.ours import fedens_round
 from benchmarks.timing import alone, print_header, print_row
-from benchmarks.workloads import WORKLOADS, draw_workload
+from benchmarks.workloads import WORKLOADS, Workload, draw_workload
 
 
 def against_jax(seed: int, shapes: int) -> None:
@@ -65,9 +65,28 @@ def variations() -> None:
         print_row(name, *(f"{ratio:.2f}" for ratio in ratios))
 
 
+def evaluation() -> None:
+    """Against one call of the forward kernel, with one model, on all the same rows."""
+    from benchmarks.scoring import scoring  # not at the top, where the peers would import torch
+
+    device, crowd = WORKLOADS["device"], Workload(10_000, 5, 5, 8, 32, 64, 2, 4)
+    personal = {"strategy.name": "fedper"}
+    cases = {
+        **{f"`{name}`": (workload, {}, 0) for name, workload in WORKLOADS.items()},
+        "`device`, with a central test set": (device, {}, 10_000),
+        "10,000 clients of 5 rows": (crowd, {}, 0),
+        "`device`, a model for each client": (device, personal, 0),
+        "10,000 clients, a model for each": (crowd, personal, 0),
+    }
+    print_header("scoring a round", "rows", "fedens, ms", "kernel, ms", "ratio")
+    for name, case in cases.items():
+        rows, ours, bare = alone(scoring, *case)
+        print_row(name, f"{rows:,}", f"{ours * 1e3:.1f}", f"{bare * 1e3:.1f}", f"{ours / bare:.2f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("jax", "backends", "variations"))
+    parser.add_argument("--only", choices=("jax", "backends", "variations", "evaluation"))
     parser.add_argument("--seed", type=int, default=int(np.random.default_rng().integers(10**6)))
     parser.add_argument("--shapes", type=int, default=6, help="shapes drawn afresh from the seed")
     arguments = parser.parse_args()
@@ -75,5 +94,7 @@ if __name__ == "__main__":
         against_jax(arguments.seed, arguments.shapes)
     if arguments.only in (None, "variations"):
         variations()
+    if arguments.only in (None, "evaluation"):
+        evaluation()
     if arguments.only in (None, "backends"):
         backends()

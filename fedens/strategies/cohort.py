@@ -66,7 +66,8 @@ class Cohort:
     ) -> Trained:
         """Run y ← y − lr·[clip(∇f(y)) + (gain + weight_decay)·y + offset] from y = start.
 
-        `start` and `offset` are (size,) for all clients or (clients, size).
+        `start` and `offset` are (size,) for all clients or (clients, size). An offset that is
+        given in parts, as `ScaledRows`, saves writing that matrix.
         """
         plan = Plan(
             start=start,

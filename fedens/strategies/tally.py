@@ -64,7 +64,8 @@ def _by_client(blocks: dict[str, list[Tensor]]) -> Arrays:
 
 def take_rows(table: Tensor, places: Indices) -> Tensor:
     """A copy of table[places]."""
-    if _suits_numpy(table):
+    # NumPy would first copy the whole of a table that has gaps.
+    if _suits_numpy(table) and table.is_contiguous():
         return torch.from_numpy(table.numpy(force=True).take(places, axis=0))
     return table.index_select(0, torch.from_numpy(places).to(table.device))
 
@@ -78,7 +79,7 @@ def put_rows(table: Tensor, places: Indices, rows: Tensor) -> None:
 
 
 def _suits_numpy(array: Tensor) -> bool:
-    return array.is_cpu and array.dtype != torch.bfloat16 and array.is_contiguous()
+    return array.is_cpu and array.dtype != torch.bfloat16
 
 
 def scalar(value: float) -> Tensor:

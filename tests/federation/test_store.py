@@ -1,3 +1,5 @@
+import resource
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +43,27 @@ def test_state_that_was_not_declared_is_refused():
     store.begin("call", EVERYONE)
     with pytest.raises(InputError, match="Declare each entry"):
         store.write(EVERYONE, {"other": torch.ones(CLIENTS, 2)})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.int64])
+def test_any_type_and_order_of_rows_comes_back_from_the_disk(dtype):
+    store = StateStore({"own": torch.ones(2, 3, dtype=dtype), "none": torch.ones(0)}, CLIENTS, 0)
+    rows = (torch.arange(18).view(3, 3, 2) % 5).to(dtype).mT
+    store.restore(np.array([4, 0, 1]), {"own": rows})
+    expected = torch.cat([rows, torch.ones(1, 2, 3, dtype=dtype)])[[3, 0, 1, 3, 2, 1, 0]]
+    assert torch.equal(store.read(np.array([2, 4, 0, 3, 1, 0, 4]))["own"], expected)
+    assert store.read(EVERYONE[:0])["own"].shape == (0, 2, 3)
+
+
+def test_a_disk_that_fills_up_later_is_named():
+    store = StateStore({"count": torch.ones(1000)}, CLIENTS, 0)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match="TMPDIR"):
+            store.restore(EVERYONE, {"count": torch.ones(CLIENTS, 1000)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_state_too_large_for_the_disk_is_refused():

@@ -43,7 +43,7 @@ class Site:
         visits = experiment.rounds * ensemble.clients_per_round * len(ids) // ensemble.clients
         store.require_room(min(visits, len(ids) + min(ensemble.clients_per_round, len(ids))))
 
-        client_bytes = learner.trainer.client_bytes() + 2 * store.client_bytes
+        client_bytes = learner.trainer.client_bytes() + 2 * learner.state_bytes
         if client_bytes > memory:
             raise InputError(
                 f"Training one client takes about {client_bytes >> 20} MB, and runtime.memory_mb "
