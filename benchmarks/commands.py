@@ -1,4 +1,4 @@
-"""Whole commands, from the shell's prompt to the next."""
+"""Whole commands, from the shell's prompt to the next, at a usual size and at ten times it."""
 
 import os
 import shlex
@@ -9,56 +9,71 @@ import time
 from pathlib import Path
 
 import numpy as np
+from pyarrow import csv, parquet
 
 from benchmarks.timing import print_header, print_row
+from benchmarks.workloads import table
 
+SCALES = (1, 10)
+ARRAY_ROWS, CLIENTS, TABLE_ROWS = 2000, 20, 100_000
 STRATEGIES = "fedavg,fedprox,scaffold,fedadam,consensus"
-COMMANDS = (
+UNSIZED = (
     "--help",
+    "list",
     "run --rounds 1 --set output.report=false",
     "run --rounds 1 --set output.report=false --set model.dim=19 --set model.width=77",
-    "run --out digits",
-    "run --backend ray",
-    "run --backend flower",
+    "run",
     "run --data fashion-mnist --clients 100",
-    "resume digits --rounds 100",
-    "report digits",
-    "stability",
-    "audit",
-    "split --clients 3 --out sites",
-    f"compare --strategies {STRATEGIES}",
-    *(f"inspect --data {rows}.{kind}" for kind in ("csv", "parquet") for rows in (10**5, 10**6)),
-    "run --data 100000.csv --rounds 5 --out table",
-    *(f"predict table {rows}.csv --out labels.csv" for rows in (10**5, 10**6)),
+)
+SIZED = (
+    "run a.toml --out a",
+    "run a.toml --backend ray",
+    "run a.toml --backend flower",
+    "resume a --rounds 100",
+    "report a",
+    "stability a.toml",
+    "audit a.toml",
+    "split a.toml --out sites",
+    f"compare a.toml --strategies {STRATEGIES} --seeds 2",
+    "inspect --data t.csv",
+    "inspect --data t.parquet",
+    "run --data t.csv --rounds 2 --out t",
+    "predict t t.csv --out labels.csv",
 )
 
 
-def write_tables(folder: Path) -> None:
-    import pyarrow as pa
-    from pyarrow import csv, parquet
-
+def write_inputs(folder: Path, scale: int) -> None:
+    """a.toml deals an array of 64 features and 10 classes to clients. t is a table."""
+    folder.mkdir()
     rng = np.random.default_rng(0)
-    for rows in (10**5, 10**6):
-        columns = {f"x{index}": rng.normal(size=rows).round(3) for index in range(8)}
-        columns |= {name: rng.choice(["red", "green", "blue"], rows) for name in ("kind", "label")}
-        csv.write_csv(pa.table(columns), folder / f"{rows}.csv")
-        parquet.write_table(pa.table(columns), folder / f"{rows}.parquet")
+    y = rng.integers(10, size=scale * ARRAY_ROWS)
+    x = rng.normal(size=(10, 64))[y] + 3 * rng.normal(size=(len(y), 64))
+    np.savez(folder / "a.npz", x=x.astype(np.float32), y=y)
+    (folder / "a.toml").write_text(f'data.source = "a.npz"\npartition.clients = {scale * CLIENTS}')
+    csv.write_csv(cells := table(scale * TABLE_ROWS), folder / "t.csv")
+    parquet.write_table(cells, folder / "t.parquet")
 
 
 def seconds(command: str, folder: Path) -> str:
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder.parent / "cache")}
     words, began = [sys.executable, "-m", "fedens", *shlex.split(command)], time.perf_counter()
-    subprocess.run(words, cwd=folder, env=environment, check=True, capture_output=True)
+    ended = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"`fedens {command}` failed.\n{ended.stderr}")
     return f"{time.perf_counter() - began:.2f}"
 
 
 def main() -> None:
-    print_header("`fedens …`", "seconds")
     with tempfile.TemporaryDirectory() as name:
-        write_tables(folder := Path(name))
-        print_row("`run`, the first time: it compiles", seconds("run", folder))
-        for command in COMMANDS:
-            print_row(f"`{command}`", seconds(command, folder))
+        folders = [Path(name) / str(scale) for scale in SCALES]
+        for folder, scale in zip(folders, SCALES, strict=True):
+            write_inputs(folder, scale)
+        print_header("`fedens …`", "seconds", "at ten times the rows and clients")
+        print_row("`run`, the first time: it compiles", seconds("run", folders[0]), "")
+        for command in UNSIZED:
+            print_row(f"`{command}`", seconds(command, folders[0]), "")
+        for command in SIZED:
+            print_row(f"`{command}`", *(seconds(command, folder) for folder in folders))
 
 
 if __name__ == "__main__":

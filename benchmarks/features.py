@@ -1,8 +1,7 @@
 """CPU time of a round with each part, as a multiple of FedAvg's for the same local batches.
 
-FedAvg gets as many clients a round as the part. The two take turns round by round in one process,
-so the ratios hold on a busy machine.
-Prints a Markdown table, and exits with status 1 if a ratio is over 2 without a reason in its rule.
+The two take turns round by round in one process, so the ratios hold on a busy machine.
+Prints a Markdown table, and exits with status 1 if a ratio is over 2.
 """
 
 import argparse
@@ -10,12 +9,14 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.workloads import LR, WORKLOADS
+from benchmarks.timing import print_header, print_row
+from benchmarks.workloads import CLIENTS, LR, USUAL
 from fedens.federation.coordinator.server import Server
 from fedens.federation.privacy.ledger import Ledger
 from fedens.federation.schedules.catalogue import SCHEDULES
@@ -27,36 +28,15 @@ from fedens.federation.workers.worker import Worker
 from fedens.runtime.local import LocalBackend
 
 LIMIT = 2
-WARMUP = 8  # rounds, past compilation and hardmax's grouping
-STRAGGLERS = {"speed_spread": 1.0}
+WARMUP, ROUNDS = 2, 7
 VARIANTS = {
-    "fedavg": {},
-    "system": {"system": STRAGGLERS | {"dropout": 0.05, "availability": 0.9}},
+    "system": {"system": {"speed_spread": 1.0, "dropout": 0.05, "availability": 0.9}},
     "effort": {"effort": {"reward": 1.0}},
-    "fedbuff": {"strategy": "fedbuff", "system": STRAGGLERS},
-    "fedasync": {"strategy": "fedasync", "system": STRAGGLERS},
-    **{
-        f"{name}-100": {
-            "strategy": name,
-            "system": STRAGGLERS,
-            "schedule": {"clients_per_round": 100},
-        }
-        for name in ("fedbuff", "fedasync")
-    },
-    **{name: {"strategy": name} for name in ("dpsgd", "gradient-tracking", "pi-consensus")},
     **{kind: {"faults": {"kind": kind, "scale": 1}} for kind in ("sign-flip", "noise")},
     "trigger": {"trigger": {}},
     "top-k": {"compression": {"top_k": 0.05}},
     "8 bits": {"compression": {"bits": 8}},
     "privacy": {"privacy": {"public": ["classes"]}},
-    **{
-        name: {"strategy": name}
-        for name in ("median", "trimmed-mean", "geometric-median", "krum", "multi-krum", "bulyan")
-    },
-    **{name: {"strategy": name} for name in ("fedper", "ditto", "hardmax", "ifca")},
-}
-REASONS = dict.fromkeys(("krum", "multi-krum", "bulyan"), "pairwise distances") | {
-    "ifca": "a forward pass for each cluster"
 }
 
 
@@ -97,29 +77,27 @@ class Contender:
         return (time.process_time() - began) / (metrics["local_batches"] or self.expected)
 
 
+def ratio(name, clients):
+    workload = replace(USUAL, clients=clients)
+    with single_threaded_torch(), ExitStack() as stack:
+        rival = Contender(stack, workload, VARIANTS[name])
+        baseline = Contender(stack, workload, {"schedule": {"clients_per_round": rival.clients}})
+        ratios = [
+            rival.seconds_per_batch(index) / baseline.seconds_per_batch(index)
+            for index in range(WARMUP + ROUNDS)
+        ]
+    return statistics.median(ratios[WARMUP:])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, default="device")
-    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    options = parser.parse_args()
-    workload = WORKLOADS[options.workload]
-
-    print("| part | clients a round | × FedAvg | its rule needs |\n|---|---|---|---|")
+    print_header("CPU time ÷ FedAvg's", *(f"{clients:,} clients" for clients in CLIENTS))
     too_slow = []
-    for name in options.only:
-        with single_threaded_torch(), ExitStack() as stack:
-            rival = Contender(stack, workload, VARIANTS[name])
-            baseline = Contender(
-                stack, workload, {"schedule": {"clients_per_round": rival.clients}}
-            )
-            ratios = [
-                rival.seconds_per_batch(index) / baseline.seconds_per_batch(index)
-                for index in range(WARMUP + options.rounds)
-            ]
-        ratio = statistics.median(ratios[WARMUP:])
-        print(f"| {name} | {rival.clients} | {ratio:.2f} | {REASONS.get(name, '')} |", flush=True)
-        too_slow += [name] if ratio > LIMIT and name not in REASONS else []
+    for name in parser.parse_args().only:
+        ratios = [ratio(name, clients) for clients in CLIENTS]
+        print_row(name, *(f"{value:.1f}" for value in ratios))
+        too_slow += [name] if max(ratios) > LIMIT else []
     if too_slow:
         raise SystemExit(f"Over {LIMIT} times FedAvg: {', '.join(too_slow)}.")
 

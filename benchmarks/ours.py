@@ -14,6 +14,7 @@ def fedens_round(
     settings: dict[str, Any] | None = None,
     client: np.ndarray | None = None,
     shape: tuple[int, ...] = (-1,),
+    laps: Laps | None = None,
 ) -> float:
     """Seconds per round. `settings` are by dotted key, and `client` names each row's owner."""
     import fedens
@@ -37,7 +38,7 @@ def fedens_round(
         "evaluation": {"every": 0},
         "output": {"report": False},
     }
-    laps = Laps()
+    laps = laps or Laps()
     with tempfile.TemporaryDirectory() as folder:
         fedens.run(experiment, data=data, out=folder, callback=laps, settings=settings or {})
     return laps.median()

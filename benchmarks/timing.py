@@ -17,13 +17,14 @@ FEWEST_ROUNDS = 4
 class Laps:
     """Call it after each round. The first, which compiles and warms the caches, is not timed."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = SECONDS) -> None:
+        self.seconds = seconds
         self.ends: list[float] = []
 
     def __call__(self, *_: object) -> bool:
         """Whether enough rounds have been timed."""
         self.ends.append(time.perf_counter())
-        return len(self.ends) > FEWEST_ROUNDS and self.ends[-1] - self.ends[0] > SECONDS
+        return len(self.ends) > FEWEST_ROUNDS and self.ends[-1] - self.ends[0] > self.seconds
 
     def median(self) -> float:
         return statistics.median(later - earlier for earlier, later in pairwise(self.ends))

@@ -52,6 +52,8 @@ WORKLOADS = {
     "silo": Workload(20, 608, 32, 784, 32, 64, 10, 4),
     "tiny": Workload(200, 32, 16, 2, 4, 32, 2, 8),
 }
+# The default model on rows like the digits, for timing many variants at two numbers of clients.
+USUAL, CLIENTS = Workload(100, 60, 20, 64, 32, 64, 10, 4), (100, 1000)
 
 
 def draw_workload(rng: np.random.Generator) -> Workload:
