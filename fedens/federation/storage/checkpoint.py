@@ -70,7 +70,7 @@ class Pieces:
         except BaseException:
             shutil.rmtree(written._home(folder), ignore_errors=True)
             raise
-        return written
+        return written if written.count else cls()
 
     def read(self, folder: RunFolder) -> Iterator[Message]:
         return (_read(self._file(folder, index), folder) for index in range(self.count))
