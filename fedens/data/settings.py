@@ -39,9 +39,7 @@ class DataSettings(Section):
     min_count: int | None = Field(default=None, ge=0)  # None is 0, except in a deployment
     augment: bool = False
     label_map: dict[str, Label] = Field(default_factory=dict)
-    classes: list[Label] | None = Field(
-        default=None, min_length=2
-    )  # by default the clients name them
+    classes: list[Label] | None = Field(default=None, min_length=2)  # None: the clients name them
 
     label: ColumnKey | None = None
     client: ColumnKey | None = None
@@ -103,9 +101,7 @@ class DataSettings(Section):
 
 class PartitionSettings(Section):
     name: str | None = None  # by default natural where the data has clients, else dirichlet
-    clients: int | None = Field(
-        default=None, ge=1, le=MAX_CLIENTS
-    )  # by default 20, fewer for few rows
+    clients: int | None = Field(default=None, ge=1, le=MAX_CLIENTS)  # None: 20, fewer for few rows
     alpha: float = Field(default=0.3, gt=0)
     balanced: bool = False
     labels_per_client: int = Field(default=2, ge=1)

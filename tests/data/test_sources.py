@@ -193,6 +193,13 @@ def test_image_folders(set_up, tmp_path):
     assert read(source=tmp_path / "site0", image_size=8).records.x.shape == (7, 3, 8, 8)
 
 
+def test_grey_pictures_before_the_first_in_colour_fill_all_three_channels(tmp_path):
+    for name, pixels in (("a", PICTURES[0, 0]), ("b", PICTURES[1].transpose(1, 2, 0))):
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels).save(tmp_path / name / "0.png")
+    assert np.array_equal(read(source=tmp_path).records.x, [PICTURES[0, [0, 0, 0]], PICTURES[1]])
+
+
 @pytest.mark.parametrize(
     ("name", "files"),
     [
