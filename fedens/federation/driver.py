@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from fedens.data import Population
 from fedens.errors import InputError, RunError, WorkerLostError
 from fedens.federation.backend import Backend
 from fedens.federation.coordinator.client_state import export_clients, import_clients
 from fedens.federation.coordinator.judge import Judge
-from fedens.federation.coordinator.server import Server, diverged
+from fedens.federation.coordinator.server import Server
+from fedens.federation.health import check_round, require_finite
 from fedens.federation.privacy.ledger import Ledger
 from fedens.federation.schedules.catalogue import SCHEDULES, Schedule
 from fedens.federation.schedules.private import PrivateRounds
@@ -35,14 +33,12 @@ from fedens.federation.storage.folder import RunFolder
 from fedens.federation.storage.results import write_results
 from fedens.federation.threads import Threads, single_threaded_torch
 from fedens.federation.watchers import Watcher
-from fedens.message import Arrays
 
 log = logging.getLogger(__name__)
 
 MAX_REPLAYS = 3  # in a row, without getting past the round that failed
 _CHECKPOINT_SECONDS = 2.0
 _WORK_PER_CHECKPOINT = 30  # so that writing checkpoints takes about 3% of a run at most
-LOSS_GROWTH_LIMIT = 1e6
 
 
 @dataclass(frozen=True)
@@ -172,8 +168,9 @@ class _Driver:
         began, index = time.perf_counter(), self.progress.rounds
         state, metrics = self.schedule.step(self.progress.state, index)
         metrics |= self.judge.distance(self.schedule.output(state).params)
-        limit = self._check_health(state, metrics)
-        progress = replace(self.progress, state=state, rounds=index + 1, loss_limit=limit)
+        task, progress = self.server.learner.task, self.progress
+        limit = check_round(task, index, progress.state, state, metrics, progress.loss_limit)
+        progress = replace(progress, state=state, rounds=index + 1, loss_limit=limit)
         if self._is_evaluated(progress.rounds) or progress.rounds == self.experiment.rounds:
             candidate, found = self._evaluate(progress)
             metrics |= found
@@ -182,27 +179,10 @@ class _Driver:
         self.progress = progress
         return {"round": progress.rounds, "seconds": time.perf_counter() - began, **metrics}
 
-    def _check_health(self, state: Arrays, metrics: dict[str, Any]) -> float | None:
-        """Raise if the run has diverged, and return the limit on later training losses."""
-        progress, index = self.progress, self.progress.rounds
-        _require_finite(metrics, index)
-        for name, array in state.items():
-            is_new = array is not progress.state.get(name)
-            if is_new and not math.isfinite(torch.sum(array)):
-                raise diverged(index, f"the server's {name} is not finite")
-        if (loss := metrics.get("train_loss")) is None:
-            return progress.loss_limit
-        # Clipping can keep a lost run finite for ever. Cross-entropy has a scale of its own.
-        scale = 1.0 if self.server.learner.task.kind == "classification" else max(loss, 1.0)
-        limit = progress.loss_limit or LOSS_GROWTH_LIMIT * scale
-        if loss > limit:
-            raise diverged(index, f"the training loss has grown to {loss:.3g}")
-        return limit
-
     def _evaluate(self, progress: Progress) -> tuple[Candidate, dict[str, Any]]:
         params, buffers, clusters = self.schedule.output(progress.state)
         found = self.judge.round_scores(params, buffers, clusters)
-        _require_finite(found, progress.rounds - 1)
+        require_finite(found, progress.rounds - 1)
         # Only the last round's personal models are kept, so no earlier round can be chosen.
         loss = None if self.server.learner.is_personal else found.get("val_loss")
         missing = found.get("val_missing_rows", 0)
@@ -267,9 +247,3 @@ class _Driver:
         # Nodes may answer in another order after a restart, which moves a float64 sum's last bit.
         rounded = b"".join(array.half().numpy().tobytes() for array in agreed)
         return hashlib.sha256(repr(known).encode() + rounded).hexdigest()[:16]
-
-
-def _require_finite(metrics: dict[str, Any], round_index: int) -> None:
-    for name, value in metrics.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise diverged(round_index, f"{name} is {value}")

@@ -1,12 +1,11 @@
 """A tuning trial: a run with no folder and no test rows, on data that is encoded only once."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 
 from fedens.data import Population, Preprocessing, RawShard, Rows, Shard
-from fedens.federation.coordinator.server import Server, diverged
-from fedens.federation.driver import LOSS_GROWTH_LIMIT
+from fedens.federation.coordinator.server import Server
+from fedens.federation.health import check_round, require_finite
 from fedens.federation.schedules.catalogue import SCHEDULES
 from fedens.federation.scores import scores
 from fedens.message import Message, unnest
@@ -51,21 +50,16 @@ class Point:
 
 
 def validation_curve(server: Server) -> Iterator[Point]:
-    """Train as a run would, scoring each of the first 20 rounds and then one in every 5% more.
-
-    A run is stopped by its training loss. A trial is stopped by its validation loss, later as a
-    rule, because the limit is relative to the lowest loss so far.
-    """
+    """Train as a run would, scoring each of the first 20 rounds and then one in every 5% more."""
     schedule = SCHEDULES[server.experiment.schedule.name](server)
     state = schedule.init(server.learner.params, server.learner.buffers)
-    rounds, scored, limit = server.experiment.rounds, 0, math.inf
+    rounds, scored, limit = server.experiment.rounds, 0, None
     for index in range(rounds):
-        state, _ = schedule.step(state, index)
+        before, (state, metrics) = state, schedule.step(state, index)
+        limit = check_round(server.learner.task, index, before, state, metrics, limit)
         if index + 1 < min(_SCORING_GAP * scored, rounds):
             continue
         sums, _ = server.evaluate(*schedule.output(state))
         found, scored = scores(unnest("validation", sums)), index + 1
-        if not found["loss"] < limit:
-            raise diverged(index, f"the validation loss is {found['loss']:.3g}")
-        limit = min(limit, LOSS_GROWTH_LIMIT * max(found["loss"], 1))
+        require_finite(found, index)
         yield Point(scored, found["loss"], found.get("accuracy"))
