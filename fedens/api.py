@@ -23,6 +23,7 @@ from fedens.federation.setup.experiment import Experiment, RuntimeSettings
 from fedens.federation.setup.job import Job, ModelSource
 from fedens.federation.setup.request import Config, Request
 from fedens.federation.storage.folder import RunFolder, new_folder
+from fedens.federation.storage.migrations import upgrade_experiment
 from fedens.federation.storage.saved_model import TrainedModel, load_model
 from fedens.federation.watchers import Callback, CallbackWatcher, ProgressBar, Watcher
 from fedens.models.catalogue import MODELS, SOLVERS
@@ -95,6 +96,7 @@ def resume(
     """
     place = RunFolder(Path(folder))
     place.require_run()
+    upgrade_experiment(place)
     request = Request.of(place.experiment, settings)
     job, watchers = request.job(), _watchers(callback, progress)
     return _reported(job, Run(place.path, launch.resume(job, place, request.data, watchers)))

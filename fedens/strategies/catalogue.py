@@ -8,7 +8,7 @@ from fedens.strategies.admm import FedADMM, FedADMMInSa
 from fedens.strategies.asynchronous import FedAsync, FedBuff
 from fedens.strategies.averaging import FedAvg, FedProx, Scaffold
 from fedens.strategies.clustered import IFCA, Hardmax
-from fedens.strategies.consensus import Consensus
+from fedens.strategies.consensus import Consensus, ConsensusMuon
 from fedens.strategies.decentralised import DPSGD, GradientTracking, PIConsensus
 from fedens.strategies.feddyn import FedDyn
 from fedens.strategies.fedmuon import FedMuon
@@ -20,6 +20,7 @@ from fedens.usercode import is_reference, load_reference
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "consensus": Consensus,
+    "consensus-muon": ConsensusMuon,
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "scaffold": Scaffold,

@@ -5,15 +5,15 @@ It joins the look-ahead of FedACG (Kim, Kim and Han 2024), the control variates 
 """
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, model_validator
 
 from fedens.message import Arrays
-from fedens.models.layout import Layout
 from fedens.settings import PerRound, Search
 from fedens.strategies.client_rules import Observer, Proximal
+from fedens.strategies.equaliser import Equaliser
 from fedens.strategies.parts import (
     Aggregate,
     ClientRule,
@@ -23,30 +23,8 @@ from fedens.strategies.parts import (
     Strategy,
 )
 from fedens.strategies.server_rules import Momentum, PopulationMean, Wrapper
-from fedens.training.polar import polar_factor
 
 _TINY = torch.finfo(torch.float32).tiny
-
-
-@dataclass(frozen=True)
-class Equaliser(Wrapper):
-    """Gives the weak and the strong directions of an update the same loop gain.
-
-    Each weight matrix of Δ becomes its polar factor, rescaled to `scale` times its own Frobenius
-    norm. Vectors stay as they are.
-    """
-
-    layout: Layout
-    scale: float
-
-    def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
-        delta = aggregate.delta.clone()
-        for weight in self.layout.split(delta).values():
-            if weight.ndim >= 2:
-                matrix = weight.flatten(1)
-                polar = polar_factor(matrix)
-                matrix.copy_(polar * (self.scale * matrix.norm() / polar.norm().clamp_min(_TINY)))
-        return self.inner.step(state, replace(aggregate, delta=delta))
 
 
 @dataclass(frozen=True)
@@ -74,14 +52,16 @@ class Consensus(Strategy):
     """
 
     proximal: PerRound = 0.01
-    correction: Annotated[float, Field(ge=0, le=1), Search(0.3, 1.0)] = 1.0
+    correction: Annotated[float, Field(ge=0, le=1), Search(0.5, 1.0)] = 0.7
     observer_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
     retention: Annotated[float, Field(ge=0, le=1)] = 0.995
-    equaliser: Annotated[float, Field(ge=0), Search(0.8, 2.5)] = 1.2
-    momentum: Annotated[float, Field(ge=0, lt=1), Search(0.3, 0.9)] = 0.7
-    lookahead: Annotated[float, Field(ge=0)] = 1.0
+    equaliser: Annotated[float, Field(ge=0), Search(1.0, 4.0, log=True)] = 1.8
+    notch: Annotated[float, Field(ge=0, le=1e4), Search(0.3, 30.0, log=True)] = 5.0
+    readout: Annotated[float, Field(gt=0), Search(0.15, 0.7, log=True)] = 0.6
+    momentum: Annotated[float, Field(ge=0, lt=1), Search(0.5, 0.8)] = 0.7
+    lookahead: Annotated[float, Field(ge=0), Search(1.0, 2.2)] = 1.3
     min_gain: Annotated[float, Field(gt=0)] = 1.0
-    max_gain: Annotated[float, Field(gt=0), Search(1.0, 12.0, log=True)] = 6.0
+    max_gain: Annotated[float, Field(gt=0), Search(3.0, 10.0, log=True)] = 6.0
     output_filter: OutputFilterSetting = 0.9
 
     @model_validator(mode="after")
@@ -117,7 +97,7 @@ class Consensus(Strategy):
     def server_rule(self, ensemble: Ensemble) -> ServerRule:
         rule: ServerRule = Momentum(momentum=self.momentum, lookahead=self.lookahead)
         if self.equaliser:
-            rule = Equaliser(rule, ensemble.layout, self.equaliser)
+            rule = Equaliser(rule, ensemble.layout, self.equaliser, self.notch, self.readout)
         rule = ScheduledGain(rule, self.min_gain, self.max_gain)
         if self._observes(ensemble):
             rule = PopulationMean(rule, "drift", self.retention, self.observer_rate)
@@ -127,3 +107,18 @@ class Consensus(Strategy):
         # An estimate that fades before its client returns only costs memory.
         rounds_between_visits = ensemble.clients / ensemble.clients_per_round
         return self.correction > 0 and rounds_between_visits * (1 - self.retention) < 1
+
+
+class ConsensusMuon(Consensus):
+    """Consensus whose clients equalise each of their steps too, by Muon.
+
+    Their updates then keep their size while they disagree, so the server needs less gain.
+    """
+
+    equaliser: Annotated[float, Field(ge=0), Search(0.8, 2.5, log=True)] = 1.2
+    momentum: Annotated[float, Field(ge=0, lt=1), Search(0.2, 0.6)] = 0.35
+    lookahead: Annotated[float, Field(ge=0), Search(1.5, 4.0)] = 2.7
+    max_gain: Annotated[float, Field(gt=0), Search(1.0, 4.0, log=True)] = 1.5
+
+    def local_settings(self) -> dict[str, Any]:
+        return {"optimizer": "muon", "momentum": 0.65}

@@ -118,7 +118,8 @@ def test_extending_a_finished_run(run, strategy):
 def test_a_round_scored_only_for_being_last_cannot_win_after_an_extension(run):
     rng = np.random.default_rng(0)
     noise = {"data": (rng.normal(size=(400, 200)), rng.integers(2, size=400))}
-    short = run(rounds=1, evaluation={"every": 10}, **noise)
+    # Fitting noise quickly makes the first round the better one.
+    short = run(rounds=1, evaluation={"every": 10}, local={"epochs": 5, "lr": 0.05}, **noise)
     extended = fedens.resume(short.folder, rounds=10, **noise)
     assert extended.metrics[0]["val_loss"] < extended.metrics[9]["val_loss"]
     assert extended.summary["scored_round"] == 10

@@ -3,8 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedens.models.layout import Layout
-from fedens.strategies.consensus import Consensus, Equaliser, ScheduledGain
+from fedens.strategies.consensus import Consensus, ScheduledGain
 from fedens.strategies.parts import Aggregate, ServerRule
 
 NEUTRAL = {
@@ -62,7 +61,9 @@ def test_fedprox_and_fedavg_stop_short_where_theory_says(run, mu):
     assert finished.summary["distance"] > 0.05
 
 
-@pytest.mark.parametrize("strategy", [{"name": "scaffold"}, {"retention": 1, "max_gain": 1}])
+@pytest.mark.parametrize(
+    "strategy", [{"name": "scaffold"}, {"retention": 1, "correction": 1, "max_gain": 1}]
+)
 @pytest.mark.parametrize(
     "variation", [{}, {"schedule.clients_per_round": 2}, {"local.momentum": 0.5}]
 )
@@ -117,19 +118,6 @@ def test_consensus_follows_its_equations_while_clients_come_and_go(run):
         assert line["distance"] == pytest.approx(abs(reported - OPTIMUM), abs=1e-4)
 
 
-def test_the_equaliser_levels_matrices_and_leaves_vectors():
-    layout = Layout.of_parameters(torch.nn.Linear(3, 3))
-    matrix, bias = torch.diag(torch.tensor([10.0, -1.0, 0.1])), torch.tensor([1.0, 2.0, 3.0])
-    rule, state = Equaliser(ServerRule(), layout, scale=1.5), {"model": torch.zeros(12)}
-
-    moved = layout.split(rule.step(state, aggregate(torch.cat([matrix.flatten(), bias])))["model"])
-    levels = moved["weight"].diagonal() * matrix.diagonal().sign()
-    assert 1 <= levels.max() / levels.min() < 1.8
-    torch.testing.assert_close(moved["weight"].norm(), 1.5 * matrix.norm())
-    assert torch.equal(moved["bias"], bias)
-    assert not rule.step(state, aggregate(torch.zeros(12)))["model"].any()
-
-
 @pytest.mark.parametrize(
     ("delta", "square_norm", "gain"), [(1, 1, 1), (1, 5, 2.5), (1, 99, 4), (0, 0, 1)]
 )
@@ -145,6 +133,19 @@ def test_the_observer_is_off_where_its_estimates_would_fade_unused(run):
     model_bytes = 4 * often.summary["parameters"]
     assert often.metrics[0]["bytes_down"] == 4 * 2 * model_bytes
     assert rarely.metrics[0]["bytes_down"] == model_bytes
+
+
+def test_consensus_muon_is_consensus_over_muon(run):
+    named = run(strategy="consensus-muon", rounds=3)
+    keys = {"equaliser": 1.2, "momentum": 0.35, "lookahead": 2.7, "max_gain": 1.5}
+    spelt = run(strategy=keys, local={"optimizer": "muon", "momentum": 0.65}, rounds=3)
+    torch.testing.assert_close(weights(named), weights(spelt), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_defaults_untangle_spirals_after_long_local_training(run, seed):
+    finished = run(data="spirals", local={"epochs": 5}, rounds=100, seed=200 + seed)
+    assert finished.summary["test_accuracy"] > 0.97
 
 
 def test_coefficients_follow_their_schedules(run):

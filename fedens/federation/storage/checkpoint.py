@@ -19,6 +19,7 @@ from fedens.errors import InputError
 from fedens.federation.learner import Learner
 from fedens.federation.setup.experiment import Experiment
 from fedens.federation.storage.folder import FORMAT_VERSION, RunFolder, check_format
+from fedens.federation.storage.migrations import upgraded_identity
 from fedens.message import Arrays, Message, nest, unnest
 
 
@@ -124,14 +125,15 @@ class Checkpoint:
         clients = Message(unnest("clients", stored.arrays), info["clients"])
         progress = Progress(state, best=best, **info["progress"])
         pieces = Pieces(**info.get("pieces", {}))
-        return cls(info["identity"], progress, info["metrics_bytes"], clients, pieces)
+        identity = upgraded_identity(info["identity"])
+        return cls(identity, progress, info["metrics_bytes"], clients, pieces)
 
     def all_clients(self, folder: RunFolder) -> Iterator[Message]:
         yield self.clients
         yield from self.pieces.read(folder)
 
     def require_same(self, identity: dict[str, Any]) -> None:
-        # Only the stored keys count: a later release may add settings, with neutral defaults.
+        # Only the stored keys count: a setting added since is neutral, or has been migrated.
         changed = {key: old for key, old in self.identity.items() if old != identity.get(key)}
         if changed:
             changes = "; ".join(

@@ -17,15 +17,15 @@ from fedens.errors import InputError, RunError
 from fedens.federation.setup.config import with_code_paths
 from fedens.federation.setup.job import Job
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK = ".lock"
 _encode_line = json.JSONEncoder(allow_nan=False).encode
 
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format version {version}, and this fedens reads version "
+            f"{path} has format version {version}, and this fedens reads up to version "
             f"{FORMAT_VERSION}. Upgrade fedens."
         )
 

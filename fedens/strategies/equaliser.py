@@ -1,0 +1,92 @@
+"""The part of consensus that levels the loop gain over the directions of each weight matrix."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedens.message import Arrays
+from fedens.models.layout import Entry, Layout
+from fedens.strategies.parts import Aggregate
+from fedens.strategies.server_rules import Wrapper
+from fedens.training.polar import polar_factor
+
+_TINY = torch.finfo(torch.float32).tiny
+# A matrix with no side beyond this costs less than torch's calls, so such matrices share theirs.
+_SMALL_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Equaliser(Wrapper):
+    """Gives the weak and the strong directions of an update the same loop gain.
+
+    Take each weight matrix D of Δ as k × n with k ≤ n, and let P be that of the round before:
+
+        D ← scale·‖D‖·U/‖U‖,   U = polar(D·(I + notch·k·PᵀP/‖P‖²)⁻¹)
+
+    The polar factor levels the k directions that D holds. The notch first damps those that the
+    last update held too, which leaves room for weaker ones among the n. The last of several
+    matrices, which reads the classes out, is also scaled by `readout`. Vectors stay as they are.
+    """
+
+    layout: Layout
+    scale: float
+    notch: float = 0.0
+    readout: float = 1.0
+
+    def init(self, params: Tensor) -> Arrays:
+        return self.inner.init(params) | self._memory(torch.zeros_like(params))
+
+    def step(self, state: Arrays, aggregate: Aggregate) -> Arrays:
+        deltas = torch.stack([aggregate.delta, state.get("last_delta", aggregate.delta)])
+        for batch in self._batches:
+            matrices = [_wide(deltas, entry) for entry in batch]
+            rows, columns = map(max, zip(*(matrix.shape[1:] for matrix in matrices), strict=True))
+            # Zeros pass through the notch and the polar factor, and change nothing else.
+            padded = deltas.new_zeros(2, len(batch), rows, columns)
+            for index, matrix in enumerate(matrices):
+                padded[:, index, : matrix.shape[1], : matrix.shape[2]] = matrix
+            depths = deltas.new_tensor([math.sqrt(self.notch * m.shape[1]) for m in matrices])
+            level = _levelled(padded, depths[:, None, None])
+            for entry, matrix, own in zip(batch, matrices, level, strict=True):
+                scale = self.scale * (self.readout if entry in self._matrices[1:][-1:] else 1)
+                torch.mul(own[: matrix.shape[1], : matrix.shape[2]], scale, out=matrix[0])
+        changed = self.inner.step(state, replace(aggregate, delta=deltas[0]))
+        return changed | self._memory(aggregate.delta)
+
+    def _memory(self, delta: Tensor) -> Arrays:
+        return {"last_delta": delta} if self.notch else {}
+
+    @cached_property
+    def _matrices(self) -> list[Entry]:
+        return [entry for entry in self.layout.entries if len(entry.shape) > 1]
+
+    @cached_property
+    def _batches(self) -> list[list[Entry]]:
+        small = [
+            e for e in self._matrices if max(e.shape[0], math.prod(e.shape[1:])) <= _SMALL_SIDE
+        ]
+        large = [[entry] for entry in self._matrices if entry not in small]
+        return [small, *large] if small else large
+
+
+def _wide(vectors: Tensor, entry: Entry) -> Tensor:
+    """A view of `entry` in each of `vectors`, as a matrix with no more rows than columns."""
+    matrices = vectors[:, entry.span].unflatten(1, (entry.shape[0], -1))
+    return matrices.mT if matrices.shape[1] >= matrices.shape[2] else matrices
+
+
+def _levelled(updates: Tensor, depths: Tensor) -> Tensor:
+    """‖D‖·U/‖U‖ for `updates` = (D, P), each of shape (matrices, k, n)."""
+    (now, before), (norm, norm_before) = updates, torch.linalg.matrix_norm(updates, keepdim=True)
+    q = before / norm_before.clamp_min(_TINY) * depths
+    # By Woodbury's identity, D(I + QᵀQ)⁻¹ = D − DQᵀ(I + QQᵀ)⁻¹Q needs only a k × k solve.
+    gram = torch.baddbmm(torch.eye(q.shape[1], device=q.device), q, q.mT)
+    shares = torch.linalg.solve_ex(gram, q @ now.mT).result
+    polar = polar_factor(torch.baddbmm(now, shares.mT, q, alpha=-1))
+    levelled: Tensor = polar * (
+        norm / torch.linalg.matrix_norm(polar, keepdim=True).clamp_min(_TINY)
+    )
+    return levelled
