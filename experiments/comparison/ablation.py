@@ -17,6 +17,8 @@ SWITCHES = {
     "client feedback": {"proximal": 0},
     "observer": {"correction": 0},
     "equaliser": {"equaliser": 0},
+    "its notch": {"notch": 0},
+    "its readout gain": {"readout": 1},
     "integrator": {"momentum": 0},
     "scheduled gain": {"max_gain": 1},
     "output filter": {"output_filter": 0},

@@ -23,7 +23,7 @@ from fedens.federation.storage.folder import RunFolder
 
 HERE = Path(__file__).parent
 TARGETS = (0.84, 0.86)
-OURS = ("consensus", "untuned")
+OURS = ("consensus", "consensus-muon", "untuned")
 DRAWN = (*OURS, "fedmuon", "fedacg", "fedadam", "fedavg")
 
 federation, *names = sys.argv[1:]

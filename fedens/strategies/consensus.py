@@ -52,12 +52,12 @@ class Consensus(Strategy):
     """
 
     proximal: PerRound = 0.01
-    correction: Annotated[float, Field(ge=0, le=1), Search(0.5, 1.0)] = 0.7
+    correction: Annotated[float | None, Field(ge=0, le=1), Search(0.5, 1.0)] = None
     observer_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
     retention: Annotated[float, Field(ge=0, le=1)] = 0.995
-    equaliser: Annotated[float, Field(ge=0), Search(1.0, 4.0, log=True)] = 1.8
-    notch: Annotated[float, Field(ge=0, le=1e4), Search(0.3, 30.0, log=True)] = 5.0
-    readout: Annotated[float, Field(gt=0), Search(0.15, 0.7, log=True)] = 0.6
+    equaliser: Annotated[float, Field(ge=0), Search(1.0, 4.0, log=True)] = 1.3
+    notch: Annotated[float, Field(ge=0, le=1e4), Search(0.3, 30.0, log=True)] = 3.0
+    readout: Annotated[float, Field(gt=0), Search(0.15, 0.8, log=True)] = 0.8
     momentum: Annotated[float, Field(ge=0, lt=1), Search(0.5, 0.8)] = 0.7
     lookahead: Annotated[float, Field(ge=0), Search(1.0, 2.2)] = 1.3
     min_gain: Annotated[float, Field(gt=0)] = 1.0
@@ -89,7 +89,7 @@ class Consensus(Strategy):
             return Proximal(self.proximal)
         return Observer(
             gain=self.proximal,
-            correction=self.correction,
+            correction=self._correction(ensemble),
             rate=self.observer_rate,
             retention=self.retention,
         )
@@ -103,10 +103,17 @@ class Consensus(Strategy):
             rule = PopulationMean(rule, "drift", self.retention, self.observer_rate)
         return rule
 
+    def _correction(self, ensemble: Ensemble) -> float:
+        if self.correction is not None:
+            return self.correction
+        # The full correction removes the noise of sampling clients. Where all take part there is
+        # no such noise, and with all drift cancelled too, runs stall on plateaus.
+        return 1 - 0.25 * ensemble.clients_per_round / ensemble.clients
+
     def _observes(self, ensemble: Ensemble) -> bool:
         # An estimate that fades before its client returns only costs memory.
         rounds_between_visits = ensemble.clients / ensemble.clients_per_round
-        return self.correction > 0 and rounds_between_visits * (1 - self.retention) < 1
+        return self.correction != 0 and rounds_between_visits * (1 - self.retention) < 1
 
 
 class ConsensusMuon(Consensus):
@@ -115,7 +122,10 @@ class ConsensusMuon(Consensus):
     Their updates then keep their size while they disagree, so the server needs less gain.
     """
 
+    correction: Annotated[float | None, Field(ge=0, le=1), Search(0.5, 1.0)] = 0.7
     equaliser: Annotated[float, Field(ge=0), Search(0.8, 2.5, log=True)] = 1.2
+    notch: Annotated[float, Field(ge=0, le=1e4), Search(0.3, 30.0, log=True)] = 5.0
+    readout: Annotated[float, Field(gt=0), Search(0.15, 0.7, log=True)] = 0.6
     momentum: Annotated[float, Field(ge=0, lt=1), Search(0.2, 0.6)] = 0.35
     lookahead: Annotated[float, Field(ge=0), Search(1.5, 4.0)] = 2.7
     max_gain: Annotated[float, Field(gt=0), Search(1.0, 4.0, log=True)] = 1.5

@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedens.strategies.consensus import Consensus, ScheduledGain
+from fedens.strategies.consensus import Consensus, ConsensusMuon, ScheduledGain
 from fedens.strategies.parts import Aggregate, ServerRule
 
 NEUTRAL = {
@@ -135,9 +135,16 @@ def test_the_observer_is_off_where_its_estimates_would_fade_unused(run):
     assert rarely.metrics[0]["bytes_down"] == model_bytes
 
 
+@pytest.mark.parametrize(("per_round", "correction"), [(20, 0.75), (10, 0.875)])
+def test_the_default_correction_falls_as_more_clients_take_part(run, per_round, correction):
+    settings = {"rounds": 3, "clients": 20, "schedule": {"clients_per_round": per_round}}
+    default, spelt = run(**settings), run(strategy={"correction": correction}, **settings)
+    torch.testing.assert_close(weights(default), weights(spelt), rtol=0, atol=0)
+
+
 def test_consensus_muon_is_consensus_over_muon(run):
     named = run(strategy="consensus-muon", rounds=3)
-    keys = {"equaliser": 1.2, "momentum": 0.35, "lookahead": 2.7, "max_gain": 1.5}
+    keys = ConsensusMuon().model_dump()
     spelt = run(strategy=keys, local={"optimizer": "muon", "momentum": 0.65}, rounds=3)
     torch.testing.assert_close(weights(named), weights(spelt), rtol=0, atol=0)
 

@@ -51,7 +51,9 @@ def search_space(job: Job, task: Task, pinned: Collection[str]) -> dict[str, Axi
 
 
 def _axis(search: Search, value: Any, whole: bool = False) -> Axis:
-    start = min(max(at_round(value or 0, 0), search.low), search.high)
+    # A default of None is worked out during the run, so the middle has to stand for it.
+    untuned = (search.low + search.high) / 2 if value is None else at_round(value, 0)
+    start = min(max(untuned, search.low), search.high)
     if whole:
         return Axis(IntDistribution(int(search.low), int(search.high), search.log), int(start))
     return Axis(FloatDistribution(search.low, search.high, search.log), float(start))

@@ -52,7 +52,7 @@ class ConsensusStrategy(FedAvg):
     ) -> None:
         super().__init__(**options)
         self.settings = validate(Consensus, {"correction": 0.0, **(settings or {})}, "strategy")
-        if self.settings.correction:
+        if self.settings.correction != 0:
             raise InputError(
                 "strategy.correction needs clients that keep an observer, and stock clients do "
                 "not. Leave it out, or run the fedens server and nodes."
