@@ -51,7 +51,7 @@ class Equaliser(Wrapper):
             depths = deltas.new_tensor([math.sqrt(self.notch * m.shape[1]) for m in matrices])
             level = _levelled(padded, depths[:, None, None])
             for entry, matrix, own in zip(batch, matrices, level, strict=True):
-                scale = self.scale * (self.readout if entry in self._matrices[1:][-1:] else 1)
+                scale = self._scales[entry]
                 torch.mul(own[: matrix.shape[1], : matrix.shape[2]], scale, out=matrix[0])
         changed = self.inner.step(state, replace(aggregate, delta=deltas[0]))
         return changed | self._memory(aggregate.delta)
@@ -60,15 +60,18 @@ class Equaliser(Wrapper):
         return {"last_delta": delta} if self.notch else {}
 
     @cached_property
-    def _matrices(self) -> list[Entry]:
-        return [entry for entry in self.layout.entries if len(entry.shape) > 1]
+    def _scales(self) -> dict[Entry, float]:
+        """Of each weight matrix. A lone one is the whole model, and no readout."""
+        matrices = [entry for entry in self.layout.entries if len(entry.shape) > 1]
+        scales = dict.fromkeys(matrices, self.scale)
+        if len(matrices) > 1:
+            scales[matrices[-1]] *= self.readout
+        return scales
 
     @cached_property
     def _batches(self) -> list[list[Entry]]:
-        small = [
-            e for e in self._matrices if max(e.shape[0], math.prod(e.shape[1:])) <= _SMALL_SIDE
-        ]
-        large = [[entry] for entry in self._matrices if entry not in small]
+        small = [e for e in self._scales if max(e.shape[0], math.prod(e.shape[1:])) <= _SMALL_SIDE]
+        large = [[entry] for entry in self._scales if entry not in small]
         return [small, *large] if small else large
 
 

@@ -51,7 +51,7 @@ def tune(
     population = job.population(variant.request.data)
     shard = TuningShard.of(population)
     with serving(job, shard) as (server, _):
-        if not server.roster.rows["validation"].any():
+        if not server.held_out["validation"]:
             raise InputError(
                 "Tuning needs validation rows, and this data has none. Raise "
                 "data.validation_fraction, or use --sweep."
